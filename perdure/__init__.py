@@ -1,0 +1,20 @@
+"""Fault-tolerant training for PyTorch: a crash costs one step and changes no bit of the result."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from perdure.engine.job import Job, init
+    from perdure.engine.loader import Loader
+    from perdure.engine.tracked import PerRank
+
+__all__ = ["Job", "Loader", "PerRank", "init"]
+
+# Importing perdure must not import torch: the command and the fork server both start without it.
+_MODULES = {"Job": "job", "init": "job", "Loader": "loader", "PerRank": "tracked"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'perdure' has no attribute {name!r}")
+    return getattr(import_module(f"perdure.engine.{_MODULES[name]}"), name)

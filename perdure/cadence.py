@@ -1,0 +1,35 @@
+"""How often snapshots and checkpoints are taken, as users spell it."""
+
+import re
+from typing import Literal, Self
+
+from msgspec import Struct
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600}
+
+
+class Interval(Struct, frozen=True):
+    count: float
+    unit: Literal["steps", "seconds", "epochs"]
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(r"(\d+(?:\.\d+)?) *([smh])|(\d+) *(epochs?|steps?|)", text.strip().lower())
+        if not match or not float(match[1] or match[3]):
+            raise ValueError(f"{text!r} is not a number of steps, or an interval such as 30s, 5m or 1epoch")
+        if match[1]:
+            return cls(float(match[1]) * _SECONDS[match[2]], "seconds")
+        return cls(int(match[3]), "epochs" if match[4].startswith("epoch") else "steps")
+
+
+class Cadence(Struct, frozen=True):
+    snapshot_every: int | None = None  # None: as often as the time budget allows
+    checkpoint_every: Interval = Interval(300, "seconds")
+
+
+def parse_snapshot_every(text: str) -> int | None:
+    if text == "auto":
+        return None
+    if not text.isdecimal() or not int(text):
+        raise ValueError(f"{text!r} is neither auto nor a number of steps")
+    return int(text)

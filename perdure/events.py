@@ -1,0 +1,130 @@
+"""Everything that happens in a run, as one stream of typed events.
+
+Metrics, progress, the journal and the terminal are all made from these, so they cannot disagree.
+"""
+
+from collections.abc import Callable
+from time import time as now
+from typing import Literal
+
+from msgspec import Struct, field
+
+Tier = Literal["memory", "storage"]
+Cause = Literal["signal", "exception", "exit", "connection", "refusal", "debugger"]
+Outcome = Literal["finished", "stopped", "gave up", "refused"]
+
+
+class _Event(Struct, frozen=True, kw_only=True, tag_field="event", tag=True):
+    time: float = field(default_factory=now)
+
+
+class RunStarted(_Event, frozen=True):
+    run_id: str
+    run_dir: str
+    world_size: int
+    checkpoint_step: int | None  # None for a run with nothing to resume
+
+
+class GenerationStarted(_Event, frozen=True):
+    generation: int
+    pids: list[int]
+    warm: bool
+
+
+class LoopStarted(_Event, frozen=True):
+    name: str
+    global_batch_size: int | None
+    rank_batch_size: int | None
+
+
+class Progressed(_Event, frozen=True):
+    step: int
+    epoch: int
+    step_in_epoch: int
+    total_steps: int | None
+    values: dict[str, float]
+
+
+class LoopEnded(_Event, frozen=True):
+    name: str
+
+
+class SnapshotTaken(_Event, frozen=True):
+    step: int
+    size: int
+    stall: float
+
+
+class SnapshotSkipped(_Event, frozen=True):
+    step: int
+
+
+class CheckpointWritten(_Event, frozen=True):
+    step: int
+    path: str
+    names: list[str]
+    size: int
+    seconds: float
+
+
+class CheckpointFailed(_Event, frozen=True):
+    step: int
+    reason: str
+
+
+class WorkerFailed(_Event, frozen=True):
+    rank: int
+    host: str
+    cause: Cause
+    summary: str
+    traceback: str
+
+
+class Restarting(_Event, frozen=True):
+    restarts: int
+    step: int
+    steps_redone: int
+
+
+class Resumed(_Event, frozen=True):
+    step: int
+    tier: Tier
+    recovery_seconds: float | None  # since the failure; None at a launch
+
+
+class StopRequested(_Event, frozen=True):
+    signal: str
+
+
+class RunEnded(_Event, frozen=True):
+    outcome: Outcome
+    summary: str
+
+
+class Notice(_Event, frozen=True):
+    text: str
+
+
+Event = (
+    RunStarted
+    | GenerationStarted
+    | LoopStarted
+    | Progressed
+    | LoopEnded
+    | SnapshotTaken
+    | SnapshotSkipped
+    | CheckpointWritten
+    | CheckpointFailed
+    | WorkerFailed
+    | Restarting
+    | Resumed
+    | StopRequested
+    | RunEnded
+    | Notice
+)
+Emit = Callable[[Event], None]
+
+
+def printable(text: str) -> str:
+    """`text` without the lone surrogates that Python makes of file names that are not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,163 @@
+"""A run directory: its identity, its lock, and the record of how it was last launched."""
+
+import fcntl
+import os
+import secrets
+import socket
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self, TypeVar
+
+import msgspec
+import xxhash
+from msgspec import Struct
+
+from perdure.errors import UsageError
+from perdure.events import printable
+from perdure.files import write_atomically
+
+FORMAT_VERSION = 1
+
+_CONFIG_SUFFIXES = {".yaml", ".yml", ".json", ".jsonnet", ".toml", ".ini", ".cfg", ".conf", ".gin", ".py"}
+_MAX_CONFIG_SIZE = 1 << 20  # anything larger is data
+
+Stored = TypeVar("Stored")
+
+
+class _Versioned(Struct):
+    format_version: int
+
+
+def read_versioned(path: Path, shape: type[Stored], newest: int) -> Stored:
+    """Read a stored JSON file. One from a later perdure is refused before its contents are judged."""
+    text = path.read_bytes()
+    version = msgspec.json.decode(text, type=_Versioned).format_version
+    if version > newest:
+        raise UsageError(f"{path} has format version {version}; this perdure reads up to {newest}, so upgrade it")
+    return msgspec.json.decode(text, type=shape)
+
+
+class Launch(Struct, frozen=True):
+    """What a run was started with, in enough detail to say what has changed."""
+
+    script: str
+    script_digest: str
+    arguments: list[str]
+    config_digests: dict[str, str]
+    array_index: str | None
+
+    @classmethod
+    def describe(cls, script: str, source: Path | None, arguments: Sequence[str]) -> Self:
+        named = (Path(argument.rpartition("=")[2]) for argument in arguments)
+        configs = [path for path in named if path.suffix in _CONFIG_SUFFIXES and os.path.isfile(path)]
+        return cls(
+            script=printable(script),
+            script_digest=_digest(source) if source else "",
+            arguments=[printable(argument) for argument in arguments],
+            config_digests={
+                printable(str(path)): _digest(path) for path in configs if path.stat().st_size <= _MAX_CONFIG_SIZE
+            },
+            array_index=os.environ.get("SLURM_ARRAY_TASK_ID"),
+        )
+
+    def changes_since(self, earlier: "Launch") -> list[str]:
+        changes = []
+        if self.script_digest != earlier.script_digest:
+            changes.append(f"the text of {self.script}")
+        if self.arguments != earlier.arguments:
+            changes.append(f"the arguments (they were: {' '.join(earlier.arguments) or 'none'})")
+        # A file that did not exist then is no change: the run itself may have written it.
+        changes += [
+            name for name, digest in earlier.config_digests.items() if self.config_digests.get(name, digest) != digest
+        ]
+        return changes
+
+    def continuing(self, earlier: "Launch") -> "Launch":
+        """This launch, less the files that appeared while the same command was running."""
+        if self.arguments != earlier.arguments:
+            return self
+        inputs = {name: digest for name, digest in self.config_digests.items() if name in earlier.config_digests}
+        return msgspec.structs.replace(self, config_digests=inputs)
+
+
+def _digest(path: Path) -> str:
+    return xxhash.xxh3_128_hexdigest(path.read_bytes())
+
+
+class Record(Struct, frozen=True):
+    format_version: int
+    run_id: str
+    launch: Launch
+
+
+def read_record(run_dir: Path) -> Record | None:
+    path = run_dir / "run.json"
+    try:
+        return read_versioned(path, Record, FORMAT_VERSION)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, msgspec.DecodeError) as error:
+        raise UsageError(f"cannot read {path}: {error}") from None
+
+
+class RunDir:
+    """A run directory that this process has locked."""
+
+    def __init__(self, path: Path, launch: Launch, *, fresh: bool = False) -> None:
+        self.path = path.absolute()
+        self.checkpoints = self.path / "checkpoints"
+        self.journal = self.path / "events.jsonl"
+        self.logs = self.path / "logs"
+        self.notices: list[str] = []
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = self._take_lock()
+            if fresh:
+                self._move_old_run_aside()
+            self._stored = read_record(self.path)
+            if self._stored is None:
+                self._record = Record(FORMAT_VERSION, secrets.token_hex(6), launch)
+                self.remember_launch()
+            else:
+                self._record = Record(FORMAT_VERSION, self._stored.run_id, launch.continuing(self._stored.launch))
+                if changes := launch.changes_since(self._stored.launch):
+                    self.notices.append(f"changed since the last start: {', '.join(changes)}")
+        except OSError as error:
+            raise UsageError(f"cannot use {self.path} as the run directory: {error.strerror}") from None
+        self.run_id = self._record.run_id
+
+    def remember_launch(self) -> None:
+        """Call this once the launch has proved to fit the run: a refused one must leave no mark."""
+        if self._record != self._stored:
+            write_atomically(self.path / "run.json", [msgspec.json.format(msgspec.json.encode(self._record))])
+            self._stored = self._record
+
+    def close(self) -> None:
+        os.close(self._lock)
+
+    def _take_lock(self) -> int:
+        # A POSIX lock, unlike flock, works over NFS and is not kept alive by forked children.
+        lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            holder = os.read(lock, 300).decode(errors="replace") or "unknown process"
+            os.close(lock)
+            raise UsageError(f"{self.path} is in use by another job ({holder})") from None
+        os.ftruncate(lock, 0)
+        os.write(lock, f"process {os.getpid()} on {socket.gethostname()}".encode())
+        return lock
+
+    def _move_old_run_aside(self) -> None:
+        """The directory itself stays, for it may be a mount point or somebody's working directory."""
+        if not (self.path / "run.json").exists() and not self.checkpoints.exists():
+            return
+        aside = self.path / "replaced" / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        old = [entry for entry in self.path.iterdir() if entry.name not in ("lock", "replaced")]
+        if Path.cwd().is_relative_to(self.path.resolve()):  # the script and its data live here too
+            old = [entry for entry in old if entry.name in ("run.json", "checkpoints", "events.jsonl", "logs")]
+        aside.mkdir(parents=True)
+        for entry in old:
+            entry.rename(aside / entry.name)
+        self.notices.append(f"the old run is now in {aside}")

@@ -1,0 +1,1 @@
+"""Training state: its format, the memory that holds snapshots, and durable checkpoints."""

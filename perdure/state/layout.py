@@ -1,0 +1,107 @@
+"""Where each tensor lies in a safetensors file, and which rows of the replicated state are whose."""
+
+import json
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+CHUNKS_KEY = "perdure.chunks"
+VALUES_KEY = "perdure.values"
+
+DTYPE_CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+class Spec(NamedTuple):
+    key: str
+    dtype: torch.dtype
+    shape: Sequence[int]
+
+
+class Chunk(NamedTuple):
+    """A tensor, or some of its rows."""
+
+    spec: Spec
+    rows: range | None = None
+
+    @property
+    def shape(self) -> Sequence[int]:
+        return self.spec.shape if self.rows is None else (len(self.rows), *self.spec.shape[1:])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.spec.dtype.itemsize
+
+    def of(self, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        tensor = tensors[self.spec.key]
+        return tensor if self.rows is None else tensor[self.rows.start : self.rows.stop]
+
+
+def slice_of(specs: Sequence[Spec], index: int, count: int) -> list[Chunk]:
+    """The `index`th of `count` nearly equal slices. A row belongs to the slice in which its first byte falls."""
+    total = sum(Chunk(spec).size for spec in specs)
+    low = total * index // count
+    high = total * (index + 1) // count + (index == count - 1)  # the last also takes trailing empty tensors
+    chunks, offset = [], 0
+    for spec in specs:
+        size = Chunk(spec).size
+        if size and spec.shape:
+            rows = spec.shape[0]
+            first, end = (min(rows, max(0, -((offset - edge) // (size // rows)))) for edge in (low, high))
+            if first < end:
+                chunks.append(Chunk(spec, None if end - first == rows else range(first, end)))
+        elif low <= offset < high:
+            chunks.append(Chunk(spec))
+        offset += size
+    return chunks
+
+
+class Layout:
+    """The header of a safetensors file that holds `chunks`, and their places in it."""
+
+    def __init__(self, chunks: Sequence[Chunk]) -> None:
+        # The format allows no padding, so the widest types go first to keep every tensor aligned.
+        self.chunks = sorted(chunks, key=lambda chunk: -chunk.spec.dtype.itemsize)
+        partial = {
+            spec.key: {"shape": list(spec.shape), "offsets": [rows.start] + [0] * (len(spec.shape) - 1)}
+            for spec, rows in self.chunks
+            if rows is not None
+        }
+        index: dict[str, object] = {"__metadata__": {CHUNKS_KEY: json.dumps(partial)}}
+        self._spans, end = [], 0
+        for chunk in self.chunks:
+            span = (end, end := end + chunk.size)
+            self._spans.append(span)
+            code = DTYPE_CODES[chunk.spec.dtype]
+            index[chunk.spec.key] = {"dtype": code, "shape": list(chunk.shape), "data_offsets": span}
+        text = json.dumps(index, separators=(",", ":")).encode()
+        text += b" " * (-(len(text) + 8) % 64)
+        self.header = struct.pack("<Q", len(text)) + text
+        self.size = len(self.header) + end
+
+    def views(self, file: torch.Tensor) -> list[torch.Tensor]:
+        """A tensor for each chunk, lying in `file`, which is the bytes of the whole file."""
+        data = file[len(self.header) :]
+        return [
+            data[begin:end].view(chunk.spec.dtype).view(chunk.shape)
+            for chunk, (begin, end) in zip(self.chunks, self._spans, strict=True)
+        ]

@@ -1,0 +1,81 @@
+"""Every use of torch's private names. When a new torch breaks perdure, look here first."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A count that rises with each change in place."""
+    return tensor._version
+
+
+def uncoalesced_parts(sparse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and values as they are: coalescing them would change the order of later sums."""
+    return sparse._indices(), sparse._values()
+
+
+def wrapped_child(module: nn.Module) -> str | None:
+    """If `module` only wraps the user's module, the attribute under which it keeps that."""
+    if isinstance(module, DistributedDataParallel | nn.DataParallel):
+        return "module"
+    compiler = sys.modules.get("torch._dynamo.eval_frame")
+    return "_orig_mod" if compiler and isinstance(module, compiler.OptimizedModule) else None
+
+
+def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Keep a scheduler from warning that a restored optimizer has never stepped."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def settle_buckets(ddp: DistributedDataParallel) -> None:
+    """Make DDP choose its final gradient buckets now. Collective.
+
+    Left alone, it chooses them again after its first step. That changes the order in which three or more
+    ranks' gradients are summed, so the first step after a restore would differ from the same step in a clean run.
+    """
+    if ddp._has_rebuilt_buckets or not hasattr(ddp, "reducer"):
+        return
+    if ddp.find_unused_parameters and not ddp.static_graph:  # it never rebuilds
+        return
+    reducer: Any = ddp.reducer
+    parameters = [parameter for parameter in ddp._module_parameters if parameter.requires_grad]
+    sparse = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse for module in ddp.modules())
+    gradients = [parameter.grad for parameter in parameters]
+    hooked = any(p._post_accumulate_grad_hooks or hasattr(p, "_in_backward_optimizers") for p in parameters)
+    if ddp.static_graph or sparse or hooked:
+        # A made-up backward pass would be remembered, be refused or change weights. Go by the parameters' order.
+        reducer._push_all_rebuilt_params()
+    else:
+        _set_gradients(parameters, [None] * len(parameters))
+        with torch.enable_grad():
+            nothing = [parameter.sum().real * 0 for parameter in parameters]
+            reducer.prepare_for_backward([])
+            torch.autograd.backward(nothing)  # last parameter first, much as in a real pass
+    _set_gradients(parameters, [None] * len(parameters))
+    ddp._has_rebuilt_buckets = reducer._rebuild_buckets()
+    _set_gradients(parameters, gradients)
+
+
+def _set_gradients(parameters: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor | None]) -> None:
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
+
+
+def parameters_ddp_ignores(ddp: DistributedDataParallel) -> list[nn.Parameter]:
+    return [p for name, p in ddp.module.named_parameters() if name in ddp.parameters_to_ignore]
+
+
+def numa_cpus(local_rank: int, options: Any) -> list[int]:
+    """The CPUs to which torchrun's --numa-binding would bind a rank."""
+    from torch.numa.binding import _get_validated_logical_cpus_to_bind_to
+
+    return sorted(_get_validated_logical_cpus_to_bind_to(gpu_index=local_rank, numa_options=options))
