@@ -1,0 +1,1 @@
+"""Events in; metrics, progress, the journal, HTTP and terminal output out."""

@@ -1,0 +1,55 @@
+"""Events as sentences."""
+
+from collections.abc import Callable
+
+from perdure import events
+
+
+class Narrator:
+    """Says what happens, and nothing twice that every generation would repeat."""
+
+    def __init__(self, write_line: Callable[[str], None]) -> None:
+        self._write_line = write_line
+        self._said: set[str] = set()
+
+    def __call__(self, event: events.Event) -> None:
+        if isinstance(event, events.WorkerFailed) and event.traceback and self._is_news(event.traceback):
+            self._write_line(event.traceback.rstrip())
+        text = sentence(event)
+        if text and (not isinstance(event, events.Notice | events.LoopStarted) or self._is_news(text)):
+            self._write_line(f"perdure: {text}")
+
+    def _is_news(self, text: str) -> bool:
+        known = text in self._said
+        self._said.add(text)
+        return not known
+
+
+def sentence(event: events.Event) -> str | None:
+    match event:
+        case events.RunStarted(run_id, run_dir, world_size, None):
+            return f"starting the new run {run_id} on {plural(world_size, 'rank')}, in {run_dir}"
+        case events.RunStarted(run_id, run_dir, world_size, step):
+            return f"resuming the run {run_id} from step {step:,} on {plural(world_size, 'rank')}, in {run_dir}"
+        case events.LoopStarted(name, int(total), int(each)):
+            return f"{name}: global batch {total:,}, up to {each:,} per rank"
+        case events.CheckpointWritten(step, _, names, size, seconds):
+            named = f" ({', '.join(names)})" if names else ""
+            return f"checkpoint at step {step:,}{named}: {size / 1e6:,.1f} MB in {seconds:.2f} s"
+        case events.CheckpointFailed(step, reason):
+            return f"could not write the checkpoint at step {step:,}: {reason}"
+        case events.WorkerFailed() if event.cause not in ("refusal", "debugger"):  # those end the run, which says it
+            return event.summary
+        case events.Resumed(step, tier, seconds):
+            return f"resumed at step {step:,} from {tier}" + (f" in {seconds:.2f} s" if seconds else "")
+        case events.Restarting(step=0):
+            return "restarting from the beginning"
+        case events.StopRequested(signal):
+            return f"{signal}: saving and stopping"
+        case events.RunEnded(_, text) | events.Notice(text):
+            return text
+    return None
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

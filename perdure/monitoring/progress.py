@@ -1,0 +1,92 @@
+"""The state of the run now: a fold over the event stream."""
+
+from collections import deque
+from typing import Any
+
+from perdure import events
+
+MAX_VALUES = 100  # each becomes a time series
+
+_RATE_WINDOW = 60  # samples, a second or more apart
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.state = "starting"
+        self.run_id = ""
+        self.world_size = 0
+        self.generation = 0
+        self.restarts = 0
+        self.step = 0
+        self.epoch = 0
+        self.step_in_epoch = 0
+        self.total_steps: int | None = None
+        self.snapshot_step: int | None = None
+        self.checkpoint_step: int | None = None
+        self.values: dict[str, float] = {}
+        self.last_failure: str | None = None
+        self._samples: deque[tuple[float, int]] = deque(maxlen=_RATE_WINDOW)
+        self._latest = 0.0, 0
+
+    def __call__(self, event: events.Event) -> None:
+        match event:
+            case events.RunStarted():
+                self.run_id, self.world_size = event.run_id, event.world_size
+                self.checkpoint_step = event.checkpoint_step
+                self.step = event.checkpoint_step or 0
+            case events.GenerationStarted():
+                self._enter("running")
+                self.generation = event.generation
+            case events.LoopStarted():
+                self._enter("training")
+                self._samples.clear()
+            case events.Progressed():
+                self._advance(event)
+            case events.LoopEnded():
+                self._enter("running")
+            case events.SnapshotTaken():
+                self.snapshot_step = event.step
+            case events.CheckpointWritten():
+                self.checkpoint_step = event.step
+            case events.WorkerFailed():
+                self._enter("recovering")
+                self.last_failure = event.summary
+            case events.Restarting():
+                self.restarts, self.step = event.restarts, event.step
+            case events.StopRequested():
+                self.state = "stopping"
+            case events.RunEnded():
+                self.state = event.outcome
+
+    @property
+    def steps_per_second(self) -> float | None:
+        """Over the last minute or so, validation and other pauses included."""
+        if not self._samples or self._latest <= self._samples[0]:
+            return None
+        (then, step_then), (now, step_now) = self._samples[0], self._latest
+        return (step_now - step_then) / (now - then) if now > then else None
+
+    @property
+    def eta_seconds(self) -> float | None:
+        rate = self.steps_per_second
+        if not rate or self.total_steps is None or self.state != "training":
+            return None
+        return max(0, self.total_steps - self.step) / rate
+
+    def report(self) -> dict[str, Any]:
+        fields = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return fields | {"steps_per_second": self.steps_per_second, "eta_seconds": self.eta_seconds}
+
+    def _enter(self, state: str) -> None:
+        if self.state != "stopping":
+            self.state = state
+
+    def _advance(self, event: events.Progressed) -> None:
+        self.step, self.epoch, self.step_in_epoch = event.step, event.epoch, event.step_in_epoch
+        self.total_steps = event.total_steps
+        for name, value in event.values.items():
+            if name in self.values or len(self.values) < MAX_VALUES:
+                self.values[name] = value
+        self._latest = event.time, event.step
+        if not self._samples or event.time - self._samples[-1][0] >= 1:
+            self._samples.append(self._latest)
