@@ -1,0 +1,1 @@
+"""The part of perdure that runs inside each worker."""

@@ -1,0 +1,183 @@
+"""One epoch's batches from each kind of loader, from the start or from where a snapshot left off."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, Protocol
+
+import torch
+from torch.utils.data import DataLoader
+
+from perdure.engine import rng, signals
+from perdure.engine.loader import Loader
+from perdure.errors import UsageError
+
+FeedState = dict[str, Any]
+
+
+class Feed(Protocol):
+    weight: float  # of the batch last given
+    global_batch_size: int | None
+    rank_batch_size: int | None
+
+    def open(self, epoch: int, steps_done: int, saved: FeedState | None) -> Iterator[Any]:
+        """The batches after the first `steps_done`. `saved` is given once, in a process that has resumed."""
+
+    def state(self) -> FeedState: ...
+
+
+def feed_for(loader: Any, world_size: int) -> Feed:
+    if isinstance(loader, Loader):
+        return GlobalFeed(loader, world_size)
+    if not hasattr(loader, "__iter__") or isinstance(loader, Iterator):
+        raise UsageError(
+            f"job.steps needs a loader that it can start again, not this {type(loader).__name__}; "
+            "put enumerate, zip or a progress bar around job.steps(loader)"
+        )
+    return (StatefulFeed if hasattr(loader, "load_state_dict") else ReplayedFeed)(loader, world_size)
+
+
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _refuse_changes(now: dict[str, Any], saved: FeedState | None) -> None:
+    for name, value in now.items():
+        if (then := (saved or {}).get("settings", {}).get(name, "something else")) != value:
+            raise UsageError(
+                f"cannot resume in the middle of an epoch: the {name} was {then} and is now {value}; "
+                "change it back, or start over with --fresh"
+            )
+
+
+class GlobalFeed:
+    """A `perdure.Loader`, whose whole position is a count of samples."""
+
+    def __init__(self, loader: Loader, world_size: int) -> None:
+        self.weight = 1.0
+        self.global_batch_size = size = loader.global_batch_size
+        self.rank_batch_size = -(-size // world_size) if size else None
+        self._loader = loader
+        self._consumed = 0
+        self._settings = {
+            "kind of loader": "perdure.Loader",
+            "dataset's length": length_of(loader.dataset),
+            "loader's seed": loader.seed,
+            "loader's shuffle": loader.shuffle,
+        }
+
+    def open(self, epoch: int, steps_done: int, saved: FeedState | None) -> Iterator[Any]:
+        if steps_done:
+            _refuse_changes(self._settings, saved)
+            assert saved
+            self._consumed = saved["consumed"]
+        batches = self._loader._batches(epoch, self._consumed)
+
+        def unwrapped() -> Iterator[Any]:
+            for batch in batches:
+                self.weight, self._consumed = batch.weight, batch.end
+                yield batch.data
+
+        return unwrapped()
+
+    def state(self) -> FeedState:
+        return {"settings": self._settings, "consumed": self._consumed}
+
+
+class ReplayedFeed:
+    """Any other loader. It resumes by starting the epoch as before and discarding what was trained on."""
+
+    def __init__(self, loader: Any, world_size: int) -> None:
+        self.weight = 1.0
+        self.rank_batch_size: int | None = getattr(loader, "batch_size", None)
+        self.global_batch_size = self.rank_batch_size and self.rank_batch_size * world_size
+        self._loader = loader
+        batch_sampler = getattr(loader, "batch_sampler", None)
+        samplers = (getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None))
+        self._parts: list[Any] = list({id(part): part for part in (loader, *samplers)}.values())
+        generators = (getattr(part, "generator", None) for part in self._parts)
+        self._generators = [generator for generator in generators if isinstance(generator, torch.Generator)]
+        self._at_start: dict[str, Any] | None = None
+        self._settings = {
+            "kind of loader": type(loader).__name__,
+            "number of ranks": world_size,
+            "dataset's length": length_of(getattr(loader, "dataset", loader)),
+            "loader's batch size": self.rank_batch_size,
+            "sampler's seed": next((part.seed for part in self._parts if _has_seed(part)), None),
+        }
+
+    def open(self, epoch: int, steps_done: int, saved: FeedState | None) -> Iterator[Any]:
+        for part in (*self._parts, getattr(self._loader, "dataset", None)):
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)  # type: ignore[union-attr]
+        if steps_done:
+            _refuse_changes(self._settings, saved)
+        if saved and saved["settings"]["kind of loader"] == self._settings["kind of loader"]:
+            self._rewind(epoch, steps_done, saved)
+        self._at_start = {"rng": rng.get_state(rng.CPU), "generators": self._generator_states()}
+        return self._start(steps_done)
+
+    def state(self) -> FeedState:
+        return {"settings": self._settings, "at_start": self._at_start, "generators": self._generator_states()}
+
+    def _rewind(self, epoch: int, steps_done: int, saved: FeedState) -> None:
+        """Put whatever orders the data back to how it was when this epoch began."""
+        if epoch and getattr(self._loader, "persistent_workers", False):
+            with rng.preserved():  # the iteration that starts the workers draws more numbers than later ones
+                self._iterate()
+        then = saved["at_start"] if steps_done else saved
+        for generator, state in zip(self._generators, then["generators"], strict=False):
+            generator.set_state(state)
+        if steps_done:
+            rng.set_state(then["rng"], rng.CPU)
+
+    def _start(self, steps_done: int) -> Iterator[Any]:
+        batches = self._iterate()
+        if (skipped := sum(1 for _ in islice(batches, steps_done))) < steps_done:
+            raise UsageError(f"cannot resume after batch {steps_done:,}: the loader now ends after {skipped:,}")
+        return batches
+
+    def _iterate(self) -> Iterator[Any]:
+        loader: Iterable[Any] = self._loader
+        if not isinstance(loader, DataLoader):
+            return iter(loader)
+        if not isinstance(loader.worker_init_fn, signals.ShieldedInit):
+            loader.worker_init_fn = signals.ShieldedInit(loader.worker_init_fn)
+        with signals.blocked():
+            return iter(loader)
+
+    def _generator_states(self) -> list[torch.Tensor]:
+        return [generator.get_state() for generator in self._generators]
+
+
+class StatefulFeed(ReplayedFeed):
+    """A loader such as torchdata's `StatefulDataLoader`, which skips ahead by itself."""
+
+    def state(self) -> FeedState:
+        state = super().state()
+        if self._at_start:  # asking a loader that has not begun would start it
+            state["loader"] = self._loader.state_dict()
+            if self._dataset_carries_state():
+                state["dataset"] = self._loader.dataset.state_dict()
+        return state
+
+    def _rewind(self, epoch: int, steps_done: int, saved: FeedState) -> None:
+        super()._rewind(epoch, steps_done, saved)
+        if steps_done:
+            self._loader.load_state_dict(saved["loader"])
+        elif "dataset" in saved and self._dataset_carries_state():
+            self._loader.dataset.load_state_dict(saved["dataset"])
+
+    def _start(self, steps_done: int) -> Iterator[Any]:
+        return self._iterate()
+
+    def _dataset_carries_state(self) -> bool:
+        """A dataset that is read in this process carries its state from one epoch to the next."""
+        in_process = not getattr(self._loader, "num_workers", 0)
+        return in_process and hasattr(getattr(self._loader, "dataset", None), "load_state_dict")
+
+
+def _has_seed(part: Any) -> bool:
+    return isinstance(getattr(part, "seed", None), int)

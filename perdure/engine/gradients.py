@@ -1,0 +1,72 @@
+"""Gradients that no optimizer has consumed yet, as in hand-written accumulation."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from perdure import torch_private
+from perdure.engine.adapters import Optimizer
+
+
+class Gradients:
+    def __init__(self) -> None:
+        self.optimizer_stepped = False  # in the current step of the loop
+        self._optimizers: list[Optimizer] = []
+        self._consumed: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}  # by the parameter's id
+        register_optimizer_step_post_hook(self._note_step)
+
+    def watch(self, optimizer: Optimizer) -> None:
+        self._optimizers.append(optimizer)
+
+    def accumulating(self) -> bool:
+        """Whether the loop is between two steps of its optimizer."""
+        return not self.optimizer_stepped and any(self._is_pending(p) for _, p in self._with_gradients())
+
+    def state(self) -> dict[str, torch.Tensor | None]:
+        """Pending gradients. None marks a spent one: `zero_grad(set_to_none=False)` tells that from no gradient."""
+        return {key: p.grad if self._is_pending(p) else None for key, p in self._with_gradients()}
+
+    def restore(self, saved: dict[str, torch.Tensor | None]) -> None:
+        for key, parameter in self._parameters():
+            gradient = saved.get(key)
+            if gradient is not None:
+                parameter.grad = gradient.to(parameter.device)
+            elif key in saved:
+                parameter.grad = torch.zeros_like(parameter)
+                self._consume(parameter)
+            else:
+                parameter.grad = None
+
+    def _parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for optimizer in self._optimizers:
+            for index, parameter in enumerate(optimizer.parameters()):
+                yield f"{optimizer.name}/{index}", parameter
+
+    def _with_gradients(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for key, parameter in self._parameters():
+            # A spent sparse gradient must not come back as dense zeros.
+            if parameter.grad is not None and (not parameter.grad.is_sparse or self._is_pending(parameter)):
+                yield key, parameter
+
+    def _is_pending(self, parameter: torch.Tensor) -> bool:
+        gradient = parameter.grad
+        assert gradient is not None
+        if mark := self._consumed.get(id(parameter)):
+            consumed, version = mark
+            if consumed() is gradient and version == torch_private.version(gradient):
+                return False
+        return gradient.is_sparse or bool(gradient.any())  # zeroing in place is a change too
+
+    def _note_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        self.optimizer_stepped = True
+        if not torch.compiler.is_compiling():
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    self._consume(parameter)
+
+    def _consume(self, parameter: torch.Tensor) -> None:
+        if (gradient := parameter.grad) is not None:
+            self._consumed[id(parameter)] = weakref.ref(gradient), torch_private.version(gradient)

@@ -1,0 +1,67 @@
+"""The process group, the device, and the small collectives by which ranks agree."""
+
+import json
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+# Ranks wait here for one that validates alone or sits in a debugger. A dead peer is noticed at once regardless.
+_CONTROL_TIMEOUT = timedelta(hours=24)
+
+
+class Group:
+    def __init__(self) -> None:
+        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        self.device = _claim_device(self.local_rank)
+        self._adopted = dist.is_initialized()
+        if not self._adopted:
+            backend = dist.get_default_backend_for_device(self.device)
+            if "RANK" in os.environ:
+                dist.init_process_group(backend)
+            else:
+                dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        # Always gloo and never the script's group: it makes no GPU wait, and cannot pair with the script's calls.
+        self._control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT) if self.size > 1 else None
+
+    def maximum(self, numbers: Sequence[int]) -> list[int]:
+        """Each number's largest value on any rank."""
+        tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        if self._control:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, self._control)
+        return tensor.tolist()
+
+    def barrier(self) -> None:
+        self.maximum([0])
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, which travels as JSON: torch's own object collectives unpickle."""
+        if not self._control:
+            return [value]
+        text = json.dumps(value).encode()
+        (longest,) = self.maximum([len(text)])
+        mine = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
+        everyone = [torch.empty_like(mine) for _ in range(self.size)]
+        dist.all_gather(everyone, mine, self._control)
+        return [json.loads(tensor.numpy().tobytes()) for tensor in everyone]
+
+    def close(self) -> None:
+        """Join gloo's threads. One that outlives the interpreter aborts the process."""
+        if dist.is_initialized() and (self._control or not self._adopted):
+            dist.destroy_process_group(self._control if self._adopted else None)
+        self._control = None
+
+
+def _claim_device(local_rank: int) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    chose_cpu = dist.is_initialized() and dist.get_backend() == "gloo" and not torch.cuda.is_initialized()
+    if accelerator is None or chose_cpu:
+        return torch.device("cpu")
+    # Schedulers often show each process only its own GPU.
+    index = local_rank if torch.accelerator.device_count() > 1 else 0
+    torch.accelerator.set_device_index(index)
+    return torch.device(accelerator.type, index)

@@ -1,0 +1,157 @@
+"""`perdure.init` and the `Job` that it returns."""
+
+import atexit
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from perdure.engine.boundaries import Boundaries
+from perdure.engine.group import Group
+from perdure.engine.link import DaemonLink, Link
+from perdure.engine.loops import Loops
+from perdure.engine.reporter import Reporter
+from perdure.engine.solo import SoloLink
+from perdure.engine.tracked import Tracked
+from perdure.errors import UsageError
+from perdure.events import Notice, printable
+from perdure.protocol import ADDRESS_VARIABLE
+from perdure.state.manifest import NAME_PATTERN
+from perdure.state.saved import SavedState
+
+Item = TypeVar("Item")
+
+_job: "Job | None" = None
+
+
+def init(*, run_dir: str | os.PathLike[str] | None = None) -> "Job":
+    """Join the job: choose the device, and make the process group or adopt the one that exists.
+
+    `run_dir` is where to save when there is no daemon; it defaults to `PERDURE_RUN_DIR`. Under `perdure run`
+    the daemon's run directory is used. A second call returns the same job.
+    """
+    global _job
+    if _job is None:
+        link: Link
+        if ADDRESS_VARIABLE in os.environ:
+            link = DaemonLink()  # first, so that the daemon hears of a failure to form the group
+            _job = Job(Group(), link)
+            if run_dir and Path(run_dir).absolute() != _job.run_dir:
+                link.emit(Notice(printable(f"init(run_dir={str(run_dir)!r}) is ignored here; use --run-dir")))
+        else:
+            group, path = Group(), run_dir or os.environ.get("PERDURE_RUN_DIR")
+            _job = Job(group, SoloLink(group, Path(path).expanduser().absolute() if path else None))
+    return _job
+
+
+class Job:
+    """One rank's handle on a training job. Get it from `perdure.init`."""
+
+    def __init__(self, group: Group, link: Link) -> None:
+        welcome = link.welcome
+        self.rank: int = group.rank
+        self.local_rank: int = group.local_rank
+        self.world_size: int = group.size
+        self.device: torch.device = group.device
+        self.run_id: str = welcome.run_id
+        self.run_dir: Path | None = Path(os.fsdecode(welcome.run_dir)) if welcome.run_dir else None
+        self.resumed: bool = welcome.source is not None
+
+        self._group = group
+        self._link = link
+        self._tracked = Tracked(group, SavedState(welcome.source, self.device) if welcome.source else None, link.emit)
+        self._reporter = Reporter(link.emit)
+        self._boundaries = Boundaries(group, link, self._tracked)
+        self._loops = Loops(self._tracked, self._boundaries, self._reporter, self.world_size)
+        atexit.register(self._close, os.getpid())
+
+    @property
+    def step(self) -> int:
+        """Steps completed, over all loops."""
+        return self._tracked.position.step
+
+    @property
+    def epoch(self) -> int:
+        """Epochs completed in the current loop."""
+        return self._loops.current.epoch
+
+    @property
+    def step_in_epoch(self) -> int:
+        """Steps completed in the current epoch. Unlike `enumerate`, it does not start over after a resume."""
+        return sum(self._loops.current.passes.values())
+
+    def track(self, /, **objects: Any) -> None:
+        """Save these objects with every snapshot, and restore them now if there is a past. Collective.
+
+        Each is anything with `state_dict` and `load_state_dict`, a collection of such things, or a dict,
+        list, dataclass, Namespace, tensor, array or `torch.Generator`, which is restored in place.
+        """
+        self._tracked.add(objects)
+
+    def epochs(self, count: int, *, name: str = "train") -> Iterable[int]:
+        """The numbers of the epochs that are left of `count`."""
+        return _Loop(partial(self._loops.epochs, _count("job.epochs", count), _name(name)))
+
+    def steps(self, loader: Iterable[Item], total: int | None = None, *, name: str = "train") -> Iterable[Item]:
+        """The batches that are left of this epoch or, with `total`, of that many steps over any number of epochs."""
+        total = total if total is None else _count("total", total)
+        return _Loop(partial(self._loops.steps, loader, total, _name(name)))
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Given the mean loss of this rank's samples, give the gradient of the mean over the global batch."""
+        weight = self._loops.feed.weight if self._loops.feed else 1.0
+        (loss if weight == 1 else loss * weight).backward()
+
+    def log(self, /, **values: float | torch.Tensor) -> None:
+        """Show these numbers in the progress line, the metrics and the journal."""
+        if not self._tracked.replaying:
+            for name, value in values.items():
+                self._reporter.log(name, value)
+
+    def save(self, name: str) -> None:
+        """Write a checkpoint called `name` at the next boundary. Any one rank may ask."""
+        if not isinstance(name, str) or not re.match(NAME_PATTERN, name):
+            raise UsageError(
+                f"{name!r} cannot name a checkpoint: use up to 100 letters, digits and _ . = + -, and not step-N"
+            )
+        if not self._tracked.replaying:
+            self._boundaries.requested_names.add(name)
+
+    def stop(self) -> None:
+        """Finish the job: all ranks leave their loops at the next boundary. Any one rank may ask."""
+        if not self._tracked.replaying:
+            self._boundaries.finish_requested = True
+
+    def _close(self, owner: int) -> None:
+        if os.getpid() == owner:
+            if self._reporter.has_values:
+                self._reporter.progressed(self.step, self._loops.current, last=True)
+            # Names asked for in a step that never reached its boundary would go to the wrong state.
+            self._link.close(sorted(self._boundaries.requested_names) if self._boundaries.at_rest else [])
+            self._group.close()
+
+
+class _Loop(Generic[Item]):
+    """Not itself an iterator, so that `break` is seen at once even where a progress bar keeps hold of this."""
+
+    def __init__(self, start: Callable[[], Iterator[Item]]) -> None:
+        self._start = start
+
+    def __iter__(self) -> Iterator[Item]:
+        return self._start()
+
+
+def _count(what: str, value: Any) -> int:
+    if not hasattr(value, "__index__") or value < 0:
+        raise UsageError(f"{what} takes a whole number that is not negative, not {value!r}")
+    return int(value)
+
+
+def _name(name: str) -> str:
+    if not isinstance(name, str) or "/" in name:
+        raise UsageError(f"a loop's name is a string without a slash, not {name!r}")
+    return printable(name)

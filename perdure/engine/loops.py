@@ -1,0 +1,212 @@
+"""`job.epochs` and `job.steps`: counting, and finding the way back to where a snapshot was taken."""
+
+import dis
+import inspect
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from perdure.engine.boundaries import Boundaries
+from perdure.engine.feeds import Feed, feed_for, length_of
+from perdure.engine.position import Loop
+from perdure.engine.reporter import Reporter
+from perdure.engine.schedule import Boundary
+from perdure.engine.tracked import Tracked
+from perdure.errors import UsageError
+
+
+class Loops:
+    def __init__(self, tracked: Tracked, boundaries: Boundaries, reporter: Reporter, world_size: int) -> None:
+        self._tracked = tracked
+        self._position = position = tracked.position
+        self._boundaries = boundaries
+        self._reporter = reporter
+        self._world_size = world_size
+        self.current = position.loops[position.loop] if position.loop is not None else Loop()
+        self.feed: Feed | None = None  # while the body of a step runs
+        self._epoch_count: int | None = None  # while `epochs` runs
+        self._entered: set[str] = set()
+        self._passes_entered: set[str] = set()
+        self._cut_short = False
+
+    def epochs(self, count: int, name: str) -> Iterator[int]:
+        if self._epoch_count is not None:
+            raise UsageError("job.epochs cannot be nested; for training in stages put named loops one after another")
+        if not self._enter(name):
+            return
+        loop = self.current
+        mid_epoch = self._resumes_in_a_pass() and loop.epoch < count
+        if not mid_epoch and not self._has_work(loop.epoch < count):
+            self._tracked.arrive()
+            return
+        self._epoch_count = count
+        yield from self._run(name, self._each_epoch(count, mid_epoch))
+
+    def steps(self, loader: Any, total: int | None, name: str) -> Iterator[Any]:
+        if self.feed:
+            raise UsageError("job.steps cannot be nested; inside a step, loop over the other loader directly")
+        feed_for(loader, self._world_size)  # refuses what is no loader, even where nothing is left to do
+        if self._epoch_count is not None:
+            if total is not None:
+                raise UsageError("job.steps(total=...) crosses epochs by itself; use it without job.epochs")
+            yield from self._pass(loader, name, None)
+        elif self._enter(name):
+            if self._resumes_in_a_pass() or self._has_work(self._steps_left(total)):
+                yield from self._run(name, self._each_step(loader, total, name))
+            else:
+                self._tracked.arrive()
+
+    def _enter(self, name: str) -> bool:
+        """Begin an outermost loop. False if it is one that a resumed script has only to pass."""
+        position = self._position
+        if name in self._entered:
+            raise UsageError(
+                f"the loop {name!r} has run before, so it could not resume: use `for epoch in job.epochs(n)` "
+                "in place of your own range of epochs, or give each stage its own name="
+            )
+        self._entered.add(name)
+        if self._tracked.replaying and name != position.loop:
+            if name in position.loops:
+                self.current = position.loops[name]
+                return False
+            if not position.loop_ended:
+                raise UsageError(f"the run was saved in the loop {position.loop!r}, but the script begins {name!r}")
+            self._tracked.arrive()
+        self.current = position.loops.setdefault(name, Loop())
+        return True
+
+    def _resumes_in_a_pass(self) -> bool:
+        """Then the rest of the epoch has yet to run, even if no step is left or the job was told to stop."""
+        return self._tracked.replaying and self.current.open_pass is not None and not self._position.loop_ended
+
+    def _has_work(self, more: bool) -> bool:
+        return more and not self.current.broken and not self._position.stopped
+
+    def _steps_left(self, total: int | None) -> bool:
+        return self.current.epoch < 1 if total is None else self.current.steps < total
+
+    def _run(self, name: str, items: Iterator[Any]) -> Iterator[Any]:
+        """An outermost loop that has work to do. However it ends, short of an error, its state is made durable."""
+        position = self._position
+        position.loop, position.loop_ended = name, False
+        self._boundaries.at_rest = False
+        self._passes_entered.clear()
+        self._tracked.wrappers.settle()
+        self._boundaries.signals.catch()
+        try:
+            yield from items
+        except GeneratorExit:
+            self.current.broken = position.loop_ended = True
+            if _left_by_break() and not self._tracked.replaying:
+                self._cross(Boundary.END, may_exit=False)  # Python would swallow SystemExit here
+            raise
+        else:
+            position.loop_ended = True
+            self._cross(Boundary.END)
+        finally:
+            self._epoch_count = None
+            self._boundaries.signals.release()
+            self._reporter.loop_ended(name)
+
+    def _each_epoch(self, count: int, mid_epoch: bool) -> Iterator[int]:
+        loop = self.current
+        if not mid_epoch:
+            self._tracked.arrive()
+        while True:
+            self._tracked.begin_epoch()
+            yield loop.epoch
+            if self._tracked.replaying:
+                raise UsageError(f"the run was saved in job.steps(name={loop.open_pass!r}), which the script skipped")
+            if self._cut_short:
+                loop.open_pass = None
+                return
+            self._next_epoch()
+            if self._has_work(loop.epoch < count):
+                self._cross(Boundary.EPOCH)
+            if not self._has_work(loop.epoch < count):
+                return
+
+    def _each_step(self, loader: Any, total: int | None, name: str) -> Iterator[Any]:
+        loop = self.current
+        if loop.open_pass is None:
+            self._tracked.arrive()
+        while self._tracked.replaying or self._has_work(self._steps_left(total)):
+            if not (yield from self._pass(loader, name, total)):
+                return
+            if total is not None and not loop.passes[name]:
+                raise UsageError(f"the loader gave no batch in epoch {loop.epoch}, so {total:,} steps never come")
+            self._next_epoch()
+            if self._has_work(self._steps_left(total)):
+                self._cross(Boundary.EPOCH)
+
+    def _next_epoch(self) -> None:
+        self.current.epoch += 1
+        self.current.passes, self.current.open_pass = {}, None
+        self._passes_entered.clear()
+
+    def _pass(self, loader: Any, name: str, total: int | None) -> Generator[Any, None, bool]:
+        """One epoch of one loader. Returns whether the loader came to its end."""
+        loop, position, tracked = self.current, self._position, self._tracked
+        if name in self._passes_entered:
+            raise UsageError(f"job.steps({name=}) has already run in this epoch; give each its own name=")
+        self._passes_entered.add(name)
+        if name != loop.open_pass and (tracked.replaying or position.stopped):
+            return False
+        key, feed, length = f"{position.loop}/{name}", feed_for(loader, self._world_size), length_of(loader)
+        loop.open_pass = name
+        if not loop.passes.setdefault(name, 0):
+            tracked.arrive()
+            self._cross(Boundary.ENTRY)
+        self._reporter.pass_began(key, feed, self._expected_total(length, total))
+        batches = feed.open(loop.epoch, loop.passes[name], tracked.take_saved_feed(key))
+        tracked.use_feed(key, feed)
+        tracked.arrive()
+
+        while not position.stopped and (total is None or loop.steps < total):
+            try:
+                batch = next(batches)
+            except StopIteration:
+                return True
+            self.feed, tracked.gradients.optimizer_stepped = feed, False
+            try:
+                yield batch
+            except GeneratorExit:
+                if tracked.gradients.optimizer_stepped:
+                    self._count_step(name)
+                raise
+            finally:
+                self.feed = None
+            self._count_step(name)
+            self._cross(Boundary.STEP)
+        self._cut_short = position.stopped and loop.passes[name] != length
+        return loop.passes[name] == length
+
+    def _count_step(self, name: str) -> None:
+        self._position.step += 1
+        self.current.steps += 1
+        self.current.passes[name] += 1
+
+    def _expected_total(self, length: int | None, total: int | None) -> int | None:
+        """The value that `job.step` will have when this loop ends, if that can be known."""
+        loop, step = self.current, self._position.step
+        if total is not None:
+            return step + total - loop.steps
+        if length is None or len(loop.passes) > 1:
+            return None
+        return step + length * ((self._epoch_count or 1) - loop.epoch) - sum(loop.passes.values())
+
+    def _cross(self, boundary: Boundary, *, may_exit: bool = True) -> None:
+        self._reporter.progressed(self._position.step, self.current)
+        self._boundaries.cross(boundary, may_exit=may_exit)
+
+
+def _left_by_break() -> bool:
+    """Whether the generator now being closed was dropped by `break` or `return`, and not by an exception.
+
+    Python closes it alike in both cases, yet after an exception the state may be half of a step. Only the
+    consumer's current instruction tells: `break` pops the iterator, which cannot raise.
+    """
+    frame = inspect.currentframe()
+    frame = frame and frame.f_back
+    while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:  # ours, and wrappers such as tqdm
+        frame = frame.f_back
+    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")

@@ -1,0 +1,22 @@
+"""Where a script is in its loops. It is the same on every rank, and is saved with each snapshot."""
+
+from msgspec import Struct
+
+
+class Loop(Struct):
+    """An outermost loop: `job.epochs`, or `job.steps` by itself."""
+
+    epoch: int = 0
+    steps: int = 0
+    broken: bool = False  # left by `break`, and so finished for good
+    passes: dict[str, int] = {}  # the steps made in this epoch, by the name of the `job.steps` that made them
+    open_pass: str | None = None
+
+
+class Position(Struct):
+    step: int = 0
+    boundary: int = 0
+    stopped: bool = False  # by `job.stop`
+    loops: dict[str, Loop] = {}
+    loop: str | None = None  # the newest that has begun
+    loop_ended: bool = False

@@ -1,0 +1,77 @@
+"""Keeping data-parallel replicas exact: DDP's hidden state, and the check that replicas are replicas."""
+
+import weakref
+from collections.abc import Mapping
+
+import torch
+import xxhash
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from perdure import torch_private
+from perdure.engine import rng
+from perdure.engine.group import Group
+from perdure.errors import UsageError
+
+
+class Wrappers:
+    """Every DDP wrapper in the process, since a script may well track the bare model inside one."""
+
+    def __init__(self) -> None:
+        self._known: list[weakref.ref[DistributedDataParallel]] = []
+        register_module_module_registration_hook(lambda parent, _name, _child: self._note(parent))
+
+    def look_inside(self, model: nn.Module) -> None:
+        """Find wrappers that were made before `perdure.init`."""
+        for module in model.modules():
+            self._note(module)
+
+    def settle(self) -> None:
+        for wrapper in self._alive():
+            with rng.preserved():  # the script's gradient hooks run
+                torch_private.settle_buckets(wrapper)
+
+    def ignored_parameters(self) -> list[nn.Parameter]:
+        return [p for wrapper in self._alive() for p in torch_private.parameters_ddp_ignores(wrapper)]
+
+    def state(self) -> list[bool]:
+        """Whether each will broadcast buffers at its next forward pass, which one under `no_grad` turns off."""
+        return [wrapper.require_forward_param_sync for wrapper in self._alive()]
+
+    def restore(self, saved: list[bool]) -> None:
+        for wrapper, will_broadcast in zip(self._alive(), saved, strict=False):
+            wrapper.require_forward_param_sync = will_broadcast
+
+    def _alive(self) -> list[DistributedDataParallel]:
+        return [wrapper for reference in self._known if (wrapper := reference()) is not None]
+
+    def _note(self, module: nn.Module) -> None:
+        if isinstance(module, DistributedDataParallel) and module not in self._alive():
+            self._known.append(weakref.ref(module))
+
+
+def check_replicated(group: Group, name: str, parameters: Mapping[str, torch.Tensor]) -> None:
+    """Refuse parameters that differ between ranks: each rank saves a slice, and the slices would not fit."""
+    if group.size == 1:
+        return
+    mine = {key: _fingerprint(parameter) for key, parameter in parameters.items()}
+    digest = xxhash.xxh32_intdigest(repr(mine).encode())
+    largest, negated_smallest = group.maximum([digest, -digest])
+    if largest == -negated_smallest:
+        return
+    first, *others = group.gather(mine)
+    for rank, theirs in enumerate(others, start=1):
+        for key in first | theirs:
+            if first.get(key) != theirs.get(key):
+                raise UsageError(
+                    f"{name}.{key} differs between rank 0 and rank {rank}; wrap the model in DDP or broadcast it "
+                    f"before track, or declare it with track({name}=perdure.PerRank({name}))"
+                )
+
+
+def _fingerprint(tensor: torch.Tensor) -> int:
+    if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_meta or tensor.is_sparse:
+        return 0  # lazy, or of a kind that the first snapshot judges
+    raw = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
+    return xxhash.xxh3_64_intdigest(raw.numpy().data)

@@ -1,0 +1,92 @@
+"""When to take a snapshot or a checkpoint: each rank's vote, and what the votes together mean."""
+
+import enum
+import statistics
+import time
+from collections import deque
+from typing import NamedTuple
+
+from perdure.cadence import Cadence
+
+TIME_BUDGET = 0.02
+
+
+class Boundary(enum.IntEnum):
+    ENTRY = enum.auto()  # before an epoch's first step
+    STEP = enum.auto()
+    EPOCH = enum.auto()
+    END = enum.auto()  # of an outermost loop
+
+
+class Ballot(NamedTuple):
+    """The control message. Ranks combine theirs by taking each field's maximum, so a flag means "on any rank"."""
+
+    # Each of these two travels with its negation, which gives the minimum: all ranks must agree on them.
+    place: int
+    negated_place: int
+    layout: int
+    negated_layout: int
+    signal_and_rank: int
+    finish: int
+    named: int
+    checkpoint_due: int
+    snapshot_not_due: int
+    accumulating: int
+    writer_busy: int
+    no_free_slot: int
+
+
+class Action(enum.Enum):
+    NOTHING = enum.auto()
+    SKIP = enum.auto()  # a snapshot is due and has no slot
+    SNAPSHOT = enum.auto()
+    CHECKPOINT = enum.auto()
+
+
+def decide(boundary: Boundary, agreed: Ballot) -> Action:
+    if boundary is Boundary.END or agreed.signal_and_rank or agreed.named:
+        return Action.CHECKPOINT
+    if boundary is Boundary.ENTRY or agreed.accumulating:
+        return Action.NOTHING
+    if agreed.checkpoint_due and not agreed.writer_busy:
+        return Action.CHECKPOINT
+    if agreed.snapshot_not_due:
+        return Action.NOTHING
+    return Action.SKIP if agreed.no_free_slot else Action.SNAPSHOT
+
+
+class Schedule:
+    """One rank's clocks."""
+
+    def __init__(self, cadence: Cadence, step: int, checkpoint_step: int, checkpoint_age: float) -> None:
+        self._cadence = cadence
+        self._snapshot_step = step
+        self._snapshot_time = 0.0
+        self._stalls: deque[float] = deque([0.0], maxlen=5)
+        # A job that fails more often than it checkpoints must not start these two afresh each time.
+        self._checkpoint_step = checkpoint_step
+        self._checkpoint_time = time.monotonic() - checkpoint_age
+        self._epoch_checkpoint_owed = False
+
+    def snapshot_due(self, boundary: Boundary, step: int) -> bool:
+        if every := self._cadence.snapshot_every:
+            return boundary is Boundary.EPOCH or step // every > self._snapshot_step // every
+        return statistics.median_high(self._stalls) <= TIME_BUDGET * (time.monotonic() - self._snapshot_time)
+
+    def checkpoint_due(self, step: int) -> bool:
+        every = self._cadence.checkpoint_every
+        if every.unit == "steps":
+            return step // every.count > self._checkpoint_step // every.count
+        if every.unit == "seconds":
+            return time.monotonic() - self._checkpoint_time >= every.count
+        return self._epoch_checkpoint_owed
+
+    def epoch_ended(self, epochs: int) -> None:
+        self._epoch_checkpoint_owed |= epochs % self._cadence.checkpoint_every.count == 0
+
+    def taken(self, step: int, stall: float, durable: bool) -> None:
+        self._snapshot_step, self._snapshot_time = step, time.monotonic()
+        self._stalls.append(stall)
+        if durable:
+            self._checkpoint_step, self._checkpoint_time = step, self._snapshot_time
+            self._epoch_checkpoint_owed = False

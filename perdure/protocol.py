@@ -1,0 +1,105 @@
+"""What a worker and its daemon say to each other."""
+
+import os
+import socket
+
+from msgspec import Struct
+
+from perdure.cadence import Cadence
+from perdure.channel import Channel
+from perdure.events import Cause, Event
+from perdure.state.snapshot import Share, Source
+
+ADDRESS_VARIABLE = "PERDURE_WORKER_SOCKET"
+
+
+class _Message(Struct, frozen=True, tag=True):
+    pass
+
+
+class Hello(_Message, frozen=True):
+    """The script has called `perdure.init`."""
+
+
+class Welcome(_Message, frozen=True):
+    """The answer to `Hello`. It carries the rank's slots and then, for a restore from memory, the source."""
+
+    run_id: str
+    run_dir: bytes | None
+    generation: int
+    cadence: Cadence
+    slice_index: int  # which slice of the replicated state this rank copies
+    slice_count: int
+    source: Source | None
+    checkpoint_step: int
+    checkpoint_age: float = 0.0
+    held_slots: list[int] = []
+    newest_slot: int | None = None
+
+
+class Refused(_Message, frozen=True):
+    reason: str
+
+
+class Published(_Message, frozen=True):
+    event: Event
+
+
+class Stored(_Message, frozen=True):
+    """The rank's share of a snapshot is whole in its slot."""
+
+    share: Share
+
+
+class Released(_Message, frozen=True):
+    """A slot that was held for a checkpoint may be written again."""
+
+    slot: int
+
+
+class NameNewest(_Message, frozen=True):
+    """`job.save` was called after the last boundary."""
+
+    names: list[str]
+
+
+class Stop(_Message, frozen=True):
+    """Save at the next boundary and exit."""
+
+    signal: int
+
+
+class Stopped(_Message, frozen=True):
+    """The ranks have agreed to stop, because `rank` was told to."""
+
+    signal: int
+    rank: int
+
+
+class Crashed(_Message, frozen=True):
+    cause: Cause
+    error: str
+    traceback: str
+
+
+class Debugging(_Message, frozen=True):
+    active: bool
+
+
+class Unfit(_Message, frozen=True):
+    """This warm start would differ from a cold one. With a `module`, importing it with `variables` mends that."""
+
+    reason: str
+    module: str | None = None
+    variables: dict[str, str | None] = {}
+
+
+ToDaemon = Hello | Published | Stored | NameNewest | Stopped | Crashed | Debugging | Unfit
+ToWorker = Welcome | Refused | Released | Stop
+
+
+def connect_to_daemon() -> Channel[ToWorker]:
+    """Each worker has an address of its own, so a connection says by itself who is calling."""
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect("\0" + os.environ[ADDRESS_VARIABLE])
+    return Channel(connection, ToWorker)
