@@ -1,0 +1,55 @@
+"""The `perdure` command."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from importlib.metadata import version
+from typing import NoReturn
+
+from perdure.errors import UsageError, did_you_mean
+
+_HELP = """\
+usage: perdure run [flags] script.py [arguments]
+
+Runs a PyTorch training script as torchrun does, and keeps it alive.
+`perdure run --help` lists the flags; `perdure --version` gives the version."""
+
+
+def main() -> NoReturn:
+    try:
+        code = _dispatch(*sys.argv[1:])
+    except UsageError as error:
+        print(f"perdure: {' '.join(str(error).split())}", file=sys.stderr)
+        code = 2
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(code)  # all is saved or given up on; neither a thread stuck on a dead disk nor torch's teardown may wait
+
+
+def _dispatch(command: str = "", *words: str) -> int:
+    match command:
+        case "run":
+            return _run(words)
+        case "-h" | "--help" | "help":
+            print(_HELP)
+        case "--version":
+            print(f"perdure {version('perdure')}")
+        case _:
+            problem = f"unknown command {command!r}" if command else "no command given"
+            raise UsageError(problem + (did_you_mean(command, ["run"]) or "; try perdure run [flags] script.py"))
+    return 0
+
+
+def _run(words: tuple[str, ...]) -> int:
+    from perdure.daemon.warm.client import ForkServer
+    from perdure.daemon.warm.preload import forecast_from_words
+
+    # Until the supervisor takes these over there is nothing to save. As PID 1, it would otherwise ignore them.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, lambda received, _: os._exit(128 + received))
+    server = ForkServer(forecast_from_words(words), words)  # its import of torch overlaps ours
+
+    from perdure.daemon.run import run
+
+    return run(words, server)

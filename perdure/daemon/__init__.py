@@ -1,0 +1,1 @@
+"""One per host: launches the workers, watches them, and decides what a failure means."""

@@ -1,0 +1,152 @@
+"""What each worker is started with: torchrun's command, environment, store and log files."""
+
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from string import Template
+from typing import TextIO
+
+import msgspec
+from torch.distributed import TCPStore
+from torch.distributed.elastic.multiprocessing import LogsDest
+from torch.distributed.elastic.multiprocessing.tail_log import TailLog
+from torch.distributed.elastic.utils import macros
+
+from perdure import torch_private
+from perdure.daemon.options import Options
+from perdure.daemon.warm.messages import Spawn
+from perdure.daemon.warm.preload import launcher_variables
+from perdure.errors import UsageError
+from perdure.last_words import REDIRECTED_VARIABLE
+from perdure.protocol import ADDRESS_VARIABLE, Crashed
+
+_TAIL_INTERVAL = 0.02
+
+
+class Launcher:
+    def __init__(self, options: Options, run_id: str, run_dir: Path, log_dir: Path) -> None:
+        self._options = options
+        self._config = options.elastic
+        self._run_id = options.rdzv_id or run_id
+        self._run_dir = run_dir
+        try:
+            self._logs_specs = options.logs_specs(log_dir)
+        except OSError as error:
+            raise UsageError(f"cannot use --log-dir: {error}") from None
+        numa = self._config.numa_options
+        self._cpus = [torch_private.numa_cpus(rank, numa) if numa else None for rank in range(options.ranks)]
+        self._store: TCPStore | None = None
+        self._logs = LogsDest()
+        self._tails = ExitStack()
+        self._old_tails: list[threading.Thread] = []
+
+    def prepare(self, restarts: int, addresses: list[str], warm: bool) -> list[Spawn]:
+        """A new store and new log files for a generation, and the request that starts each of its workers."""
+        port = self._new_store()
+        variables = {rank: self._variables(rank, restarts, port) for rank in range(self._options.ranks)}
+        self._logs = self._logs_specs.reify(variables)
+        self._follow_logs()
+        requests = []
+        for rank, address in enumerate(addresses):
+            stdout, stderr = self._logs.stdouts.get(rank), self._logs.stderrs.get(rank)
+            ours = {ADDRESS_VARIABLE: address, "PERDURE_RUN_DIR": str(self._run_dir)}
+            environment = os.environ | variables[rank] | ours | ({REDIRECTED_VARIABLE: "1"} if stderr else {})
+            requests.append(
+                Spawn(
+                    command=[os.fsencode(word) for word in macros.substitute(self._options.command, str(rank))],
+                    environment={os.fsencode(name): os.fsencode(value) for name, value in environment.items()},
+                    warm=warm,
+                    stdout=os.fsencode(stdout) if stdout else None,
+                    stderr=os.fsencode(stderr) if stderr else None,
+                    cpus=self._cpus[rank],
+                )
+            )
+        return requests
+
+    def recorded_crash(self, rank: int) -> Crashed | None:
+        """What torchelastic's `@record` wrote, for a worker that could not tell the daemon itself."""
+        try:
+            message = msgspec.json.decode(Path(self._logs.error_files[rank]).read_bytes())["message"]
+            return Crashed("exception", message["message"].partition("\n")[0], "")  # it has printed its traceback
+        except (OSError, LookupError, TypeError, msgspec.DecodeError):
+            return None
+
+    def end_generation(self) -> None:
+        # Stopping a tail waits for its next poll, which a recovery should not.
+        closing = threading.Thread(target=self._tails.pop_all().close)
+        closing.start()
+        self._old_tails = [thread for thread in self._old_tails if thread.is_alive()] + [closing]
+
+    def flush_logs(self) -> None:
+        for thread in self._old_tails:
+            thread.join(timeout=5)
+
+    def _new_store(self) -> int:
+        """A store that outlived a generation would hand the next one the ports of the dead."""
+        self._store = None
+        with listen_for_workers(self._options) as listener:
+            port: int = listener.getsockname()[1]
+            self._store = TCPStore(self._options.master_addr, port, is_master=True, master_listen_fd=listener.detach())
+        return port
+
+    def _variables(self, rank: int, restarts: int, port: int) -> dict[str, str]:
+        options = self._options
+        variables = {
+            **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank),
+            **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), options.ranks),
+            "GROUP_RANK": 0,
+            "GROUP_WORLD_SIZE": 1,
+            "ROLE_NAME": self._config.role,
+            "MASTER_ADDR": options.master_addr,
+            "MASTER_PORT": port,
+            "TORCHELASTIC_RESTART_COUNT": restarts,
+            "TORCHELASTIC_MAX_RESTARTS": 2**31 - 1 if options.max_restarts is None else options.max_restarts,
+            "TORCHELASTIC_RUN_ID": self._run_id,
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+            "TORCHELASTIC_SIGNALS_TO_HANDLE": self._config.signals_to_handle,
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
+            **launcher_variables(options.ranks > 1),
+        }
+        if self._config.virtual_local_rank:
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            variables["LOCAL_RANK"] = 0
+            variables["CUDA_VISIBLE_DEVICES"] = rank if visible is None else visible.split(",")[rank].strip()
+        return {name: str(value) for name, value in variables.items()}
+
+    def _follow_logs(self) -> None:
+        config, logs = self._config, self._logs
+        for files, console, needles, copy in (
+            (logs.tee_stdouts, sys.stdout, config.duplicate_stdout_filters, logs.filtered_stdout),
+            (logs.tee_stderrs, sys.stderr, config.duplicate_stderr_filters, logs.filtered_stderr),
+        ):
+            self._tail(files, console, lambda _: True)
+            if needles:
+                file = self._tails.enter_context(open(copy, "w", errors="replace", buffering=1))  # noqa: SIM115
+                self._tail(files, file, _containing(needles))
+
+    def _tail(self, files: dict[int, str], destination: TextIO, wanted: Callable[[str], bool]) -> None:
+        role, template = self._config.role, self._config.log_line_prefix_template
+        prefixes = {
+            rank: Template(template).safe_substitute(role_name=role, rank=rank, local_rank=rank)
+            for rank in files
+            if template
+        }
+        self._tails.callback(TailLog(role, files, destination, prefixes, _TAIL_INTERVAL, wanted).start().stop)
+
+
+def listen_for_workers(options: Options) -> socket.socket:
+    """On the master's address alone: the store has no password."""
+    address = options.master_addr, options.master_port
+    try:
+        family, _, _, _, resolved = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(resolved, family=family, backlog=socket.SOMAXCONN)
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"cannot listen on --master-addr {address[0]} --master-port {address[1]}: {error}") from None
+
+
+def _containing(needles: list[str]) -> Callable[[str], bool]:
+    return lambda line: any(needle in line for needle in needles)

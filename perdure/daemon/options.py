@@ -1,0 +1,147 @@
+"""Parsed flags, checked against each other and turned into what the daemon needs."""
+
+import argparse
+import copy
+import logging
+import os
+import shutil
+import signal
+import sys
+import zipfile
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+from torch.distributed.elastic.multiprocessing import LogsSpecs
+from torch.distributed.launcher import LaunchConfig
+from torch.distributed.run import config_from_args
+
+from perdure.cadence import Cadence
+from perdure.errors import UsageError, did_you_mean
+from perdure.run_dir import Launch
+
+MAX_RANKS = 240  # a restore passes a descriptor for each in one message
+
+
+class Options:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._arguments = arguments
+        self.elastic, self.command = _elastic_config(arguments, os.devnull)
+        self.ranks = self.elastic.nproc_per_node
+        self.max_restarts: int | None = arguments.max_restarts
+        self.shutdown_timeout: int | None = arguments.shutdown_timeout
+        self.cadence = Cadence(arguments.snapshot_every, arguments.checkpoint_every)
+        self.run_dir = Path(arguments.run_dir).expanduser() if arguments.run_dir else None
+        self.fresh: bool = arguments.fresh
+        self.http_host: str = arguments.http_host
+        self.http_port: int | None = arguments.http_port
+        self.rdzv_id: str | None = None if arguments.standalone or arguments.rdzv_id == "none" else arguments.rdzv_id
+        self.master_addr: str = (arguments.local_addr or arguments.master_addr).strip("[]")
+        self.master_port: int = 0 if arguments.standalone else arguments.master_port or 0
+        self.stop_signals = _stop_signals(self.elastic.signals_to_handle)
+        self.keeps_logs = (arguments.redirects, arguments.tee) != ("0", "0")
+        self._check()
+        self.script_file = _find_script(arguments, self.command)
+        try:
+            self.launch = Launch.describe(arguments.training_script, self.script_file, arguments.training_script_args)
+        except OSError as error:
+            raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
+        self.why_cold = self._why_cold()
+
+    def logs_specs(self, default_log_dir: Path) -> LogsSpecs:
+        """This creates the log directory, so it waits until the run is known to be going ahead."""
+        specs = _elastic_config(self._arguments, self._arguments.log_dir or str(default_log_dir))[0].logs_specs
+        assert specs
+        return specs
+
+    def _check(self) -> None:
+        if self.elastic.max_nodes > 1:
+            raise UsageError(f"--nnodes={self._arguments.nnodes}: this version of perdure runs on one host")
+        if not 1 <= self.ranks <= MAX_RANKS:
+            raise UsageError(f"--nproc-per-node must be from 1 to {MAX_RANKS}, not {self.ranks}")
+        if not 0 <= self.master_port <= 65535:
+            raise UsageError(f"--master-port must be from 0 to 65535, not {self.master_port}")
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if self.elastic.virtual_local_rank and visible is not None and len(visible.split(",")) < self.ranks:
+            raise UsageError(f"--virtual-local-rank needs {self.ranks} GPUs, but CUDA_VISIBLE_DEVICES={visible}")
+
+    def _why_cold(self) -> str | None:
+        arguments = self._arguments
+        if arguments.no_python and not arguments.run_path:
+            return "--no-python runs a program that perdure cannot load ahead"
+        if self.command[0] != sys.executable:
+            return "PYTHON_EXEC names another interpreter"
+        script = Path(arguments.training_script)
+        if not arguments.module and (script.is_dir() or script.suffix == ".pyc" or zipfile.is_zipfile(script)):
+            return f"{script} is not a source file"
+        if self.elastic.numa_options and self.ranks == 1 and "OMP_NUM_THREADS" not in os.environ:
+            return "with --numa-binding, torch must count its threads after the binding; set OMP_NUM_THREADS"
+        return None
+
+
+def _elastic_config(arguments: argparse.Namespace, log_dir: str) -> tuple[LaunchConfig, list[str]]:
+    """torchrun's own reading of the flags, without its changes to the environment and its banner."""
+    arguments = copy.copy(arguments)
+    arguments.log_dir, arguments.max_restarts = log_dir, 0
+    threads_were_set = "OMP_NUM_THREADS" in os.environ
+    logging.getLogger("torch.distributed.run").setLevel(logging.ERROR)
+    try:
+        config, program, words = config_from_args(arguments)
+    except (ValueError, RuntimeError, AssertionError) as error:
+        raise UsageError(_blame(arguments, error)) from None
+    finally:
+        if not threads_were_set:
+            os.environ.pop("OMP_NUM_THREADS", None)
+    return config, [program, *words] if isinstance(program, str) else [sys.executable, "-u", *words]
+
+
+def _blame(arguments: argparse.Namespace, error: Exception) -> str:
+    """torch's messages seldom name the flag."""
+    if not all(part.isdecimal() and int(part) for part in arguments.nnodes.split(":")):
+        return f"--nnodes is a number of hosts or MIN:MAX, not {arguments.nnodes!r}"
+    if "nproc_per_node" in str(error):
+        return f"--nproc-per-node is a number, auto, cpu or gpu, not {arguments.nproc_per_node!r}"
+    if "does not match" in str(error):
+        return f"--redirects and --tee take 0 to 3, or a list such as 0:1,1:3: {error}"
+    return str(error)
+
+
+def _stop_signals(names: str) -> set[signal.Signals]:
+    signals = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
+    catchable = signal.Signals.__members__.keys() - {"SIGKILL", "SIGSTOP"}
+    for name in filter(None, map(str.strip, names.split(","))):
+        if name not in catchable:
+            raise UsageError(f"--signals-to-handle: cannot handle {name}{did_you_mean(name, sorted(catchable))}")
+        signals.add(signal.Signals[name])
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+        signals.discard(signal.SIGHUP)
+    return signals
+
+
+def _find_script(arguments: argparse.Namespace, command: list[str]) -> Path | None:
+    """The file whose text identifies the run, if there is one."""
+    name = arguments.training_script
+    if not (program := shutil.which(command[0])):
+        raise UsageError(f"{command[0]} is not a program that can be run")
+    if arguments.no_python and not arguments.run_path:
+        with open(program, "rb") as file:  # upgrading bash is not an edit of the job
+            return Path(program) if file.read(2) == b"#!" else None
+    if arguments.module and not arguments.run_path:
+        return _find_module(name) if command[0] == sys.executable else None
+    if not os.path.exists(name):
+        beside = [str(path) for path in Path(name).parent.glob("*.py")] if len(name) < 255 else []
+        raise UsageError(f"the script {name} does not exist{did_you_mean(name, beside)}")
+    return Path(name) if os.path.isfile(name) else None
+
+
+def _find_module(name: str) -> Path | None:
+    """Without importing its packages, which would run the user's code in the daemon."""
+    top, *rest = name.split(".")
+    spec = top and (PathFinder.find_spec(top, [os.getcwd()]) or find_spec(top))
+    for part in (*rest, "__main__"):
+        if not spec or (part == "__main__" and spec.submodule_search_locations is None):
+            break
+        spec = PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    if not spec:
+        raise UsageError(f"there is no module {name} that can be run")
+    return Path(spec.origin) if spec.origin and os.path.isfile(spec.origin) else None

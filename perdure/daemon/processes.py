@@ -1,0 +1,59 @@
+"""Making sure that no process outlives its daemon."""
+
+import ctypes
+import fcntl
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import suppress
+
+import psutil
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """Descendants whose parent dies become this process's children, even those in sessions of their own."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent(enabled: bool) -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if enabled else 0)
+
+
+def die_with_lifeline(pipe: int) -> None:
+    """Have the kernel kill this whole process group when the other end of `pipe` closes.
+
+    It needs no surviving process to act, so it works when the daemon and the fork server are killed together.
+    """
+    os.set_inheritable(pipe, True)
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+    with suppress(BlockingIOError):
+        os.read(pipe, 1)  # returns only if the end was closed already
+        os.killpg(0, signal.SIGKILL)
+
+
+def reap() -> Iterator[tuple[int, int]]:
+    """The pid and exit code of each child that has ended; a negative code is a signal."""
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended[0], os.waitstatus_to_exitcode(ended[1])
+
+
+def kill_descendants() -> bool:
+    """Send SIGKILL to every descendant. Returns whether there were any, zombies included."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False  # the usual case, and much quicker than reading /proc
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            process.kill()
+    return True
+
+
+def _prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))

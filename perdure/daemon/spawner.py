@@ -1,0 +1,104 @@
+"""Starting workers through the fork server, warm where that is the same as cold, and ending them all."""
+
+import asyncio
+from collections.abc import Callable
+
+from perdure.daemon import processes
+from perdure.daemon.waiting import Waiter
+from perdure.daemon.warm import preload
+from perdure.daemon.warm.client import ForkServer
+from perdure.daemon.warm.messages import Exited, Preload, Ready, Spawn, Spawned, Sweep, Swept
+from perdure.events import Emit, Notice, printable
+from perdure.protocol import Unfit
+
+BOOT_TIMEOUT = 1800.0  # importing torch from a cluster's file system can take many minutes
+_SWEEP_TIMEOUT = 60.0
+
+
+class Spawner:
+    ready: bool
+    _server: ForkServer
+
+    def __init__(self, server: ForkServer, waiter: Waiter, emit: Emit) -> None:
+        self.warm = bool(server.preload)
+        self._waiter = waiter
+        self._emit = emit
+        self._corrected: set[tuple[str, str]] = set()
+        self._attach(server)
+
+    @property
+    def lost(self) -> bool:
+        return self._server.channel.ended
+
+    def spawn(
+        self, request: Spawn, lifeline: int, started: Callable[[int], None], ended: Callable[[int], None]
+    ) -> None:
+        self._starting.append((started, ended))
+        self._server.channel.send(request, [lifeline])
+
+    async def sweep(self) -> None:
+        """Kill every descendant, and wait until they are gone: they hold GPU memory, and may write to slots."""
+        if self.ready:
+            self._swept = False
+            self._server.channel.send(Sweep())
+            if not await self._waiter.until(lambda: self._swept or self.lost, _SWEEP_TIMEOUT):
+                self._emit(Notice(f"some workers have not died {_SWEEP_TIMEOUT:.0f} s after SIGKILL"))
+                self._replace_server(self._server.preload)
+        if self.lost:
+            self._replace_server(self._server.preload)
+
+    def adapt(self, unfit: Unfit) -> None:
+        """Import again the way the script does or, where that has been tried or cannot help, go cold."""
+        attempt = {(unfit.module or "", variable) for variable in unfit.variables}
+        if unfit.module is None or attempt & self._corrected:
+            self._go_cold(unfit.reason + (", and not to the same value each time" if unfit.module else ""))
+            self._replace_server({})
+        else:
+            self._corrected |= attempt
+            self._emit(Notice(f"{unfit.reason}, so it is imported ahead again in that way"))
+            self._replace_server(preload.corrected(self._server.preload, unfit.module, unfit.variables))
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._descriptor)
+        self._server.kill()
+        # The daemon adopts what a dead server leaves behind.
+        processes.kill_descendants()
+        list(processes.reap())
+
+    def _go_cold(self, reason: str) -> None:
+        self.warm = False
+        self._emit(cold_start_notice(reason))
+
+    def _replace_server(self, modules: Preload) -> None:
+        self.close()
+        self._attach(ForkServer(modules, self._server.title))
+
+    def _attach(self, server: ForkServer) -> None:
+        self.ready = self._swept = False
+        self._server = server
+        self._starting: list[tuple[Callable[[int], None], Callable[[int], None]]] = []
+        self._running: dict[int, Callable[[int], None]] = {}
+        self._descriptor = server.channel.connection.fileno()
+        asyncio.get_running_loop().add_reader(self._descriptor, self._read)
+
+    def _read(self) -> None:
+        for report in self._server.channel.drain():
+            match report:
+                case Ready(obstacle):
+                    self.ready = True
+                    if obstacle and self.warm:
+                        self._go_cold(obstacle)
+                case Spawned(pid):
+                    started, self._running[pid] = self._starting.pop(0)
+                    started(pid)
+                case Exited(pid, code) if pid in self._running:
+                    self._running.pop(pid)(code)
+                case Swept():
+                    self._swept = True
+        if self.lost:
+            asyncio.get_running_loop().remove_reader(self._descriptor)
+        self._waiter.wake()
+
+
+def cold_start_notice(reason: str) -> Notice:
+    return Notice(printable(f"workers start cold, so restarts take seconds: {reason}"))

@@ -1,0 +1,129 @@
+"""The daemon's side of one worker: its process, its socket, and what it has said."""
+
+import asyncio
+import os
+import secrets
+import socket
+import struct
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from perdure.channel import Channel
+from perdure.daemon.decisions import Ending
+from perdure.daemon.waiting import Waiter
+from perdure.protocol import Crashed, Debugging, Hello, Refused, Stopped, ToDaemon, ToWorker, Unfit
+
+_CREDENTIALS = struct.Struct("iII")
+
+
+class Worker:
+    def __init__(self, rank: int, waiter: Waiter, handle: Callable[["Worker", ToDaemon], None]) -> None:
+        """`handle` gets the messages that concern the job and not just this worker."""
+        self.rank = rank
+        self.pid: int | None = None
+        self.exit_code: int | None = None
+        self.crash: Crashed | None = None
+        self.unfit: Unfit | None = None
+        self.stopped: Stopped | None = None
+        self.debugging = False
+        self.address = f"perdure-{secrets.token_hex(16)}"
+        self.lifeline, self._lifeline_held = os.pipe()
+        self._ended_at: float | None = None
+        self._waiter = waiter
+        self._handle = handle
+        self._engine: Channel[ToDaemon] | None = None
+        self._channels: list[Channel[ToDaemon]] = []
+        self._loop = asyncio.get_running_loop()
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind("\0" + self.address)  # abstract: there is no file to leave behind
+        self._listener.listen()
+        self._loop.add_reader(self._listener, self._accept)
+
+    @property
+    def ending(self) -> Ending | None:
+        return Ending(self.rank, self._ended_at, self.exit_code, self.crash) if self._ended_at else None
+
+    @property
+    def uses_perdure(self) -> bool:
+        return self._engine is not None
+
+    def send(self, message: ToWorker, descriptors: list[int] | None = None) -> None:
+        if self._engine and not self._engine.ended:
+            self._engine.send(message, descriptors or ())
+
+    def signal(self, number: int) -> None:
+        """Signal its whole process group, which has its loader workers, or the trainer under a shell script."""
+        if self.pid and self.exit_code is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, number)
+
+    def started(self, pid: int) -> None:
+        self.pid = pid
+
+    def exited(self, code: int) -> None:
+        self.read_all()
+        self.exit_code, self.debugging = code, False
+        self._ended_at = self._ended_at or time.monotonic()
+
+    def read_all(self) -> None:
+        for channel in list(self._channels):
+            self._read(channel)
+
+    def close(self) -> None:
+        self.read_all()
+        for channel in list(self._channels):
+            self._drop(channel)
+        self._loop.remove_reader(self._listener)
+        self._listener.close()
+        os.close(self._lifeline_held)
+
+    def _accept(self) -> None:
+        connection, _ = self._listener.accept()
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        # An abstract socket has no file permissions. A root daemon's wrapper script may well drop to another user.
+        pid, user, _ = _CREDENTIALS.unpack(credentials)
+        if user != os.geteuid() and not self._in_session(pid):
+            connection.close()
+            return
+        channel: Channel[ToDaemon] = Channel(connection, ToDaemon)
+        self._channels.append(channel)
+        self._loop.add_reader(connection, self._read, channel)
+
+    def _in_session(self, pid: int) -> bool:
+        with suppress(OSError):
+            return pid > 0 and os.getsid(pid) == self.pid
+        return False
+
+    def _read(self, channel: Channel[ToDaemon]) -> None:
+        messages = channel.drain()
+        for message in messages:
+            self._note(channel, message)
+        if channel.ended or (messages and channel is not self._engine):  # closing is the acknowledgement
+            self._drop(channel)
+        self._waiter.wake()
+
+    def _note(self, channel: Channel[ToDaemon], message: ToDaemon) -> None:
+        match message:
+            case Hello() if self._engine:
+                reason = "perdure.init() was called by a second process of one rank; is a __main__ guard missing?"
+                channel.send(Refused(reason))
+            case Hello():
+                self._engine = channel
+                self._handle(self, message)
+            case Crashed():
+                self.crash, self.debugging = self.crash or message, False
+                self._ended_at = self._ended_at or time.monotonic()
+            case Unfit():
+                self.unfit = message
+            case Stopped():
+                self.stopped = message
+            case Debugging(active):
+                self.debugging = active
+            case _:
+                self._handle(self, message)
+
+    def _drop(self, channel: Channel[ToDaemon]) -> None:
+        self._channels.remove(channel)
+        self._loop.remove_reader(channel.connection)
+        channel.close()
