@@ -4,7 +4,8 @@ import argparse
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from itertools import zip_longest
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -142,10 +143,10 @@ class Value(Stateful):
         return _attributes(self.target) if _has_attributes(self.target) else self.target
 
     def restore(self, saved: Any) -> None:
-        taken = set() if isinstance(self.target, torch.Tensor) else set(self._off_limits)
+        merger = _Merger(set() if isinstance(self.target, torch.Tensor) else self._off_limits)
         if _has_attributes(self.target) and isinstance(saved, dict):
-            _merge_attributes(self.target, saved, taken)
-        elif _merge(self.target, saved, taken) is not self.target:
+            merger.merge_attributes(self.target, saved)
+        elif merger.merge(self.target, saved) is not self.target:
             raise self.misfit(f"it was saved as {_describe(saved)} and is now {_describe(self.target)}")
 
     def settings(self) -> dict[str, str]:
@@ -190,37 +191,51 @@ def _attributes(value: Any) -> dict[str, Any]:
     return vars(value) if isinstance(value, argparse.Namespace) else fields_of(value)
 
 
-def _merge(live: Any, saved: Any, taken: set[int]) -> Any:
-    """`saved`, inside the very object `live` where that is possible: the script may hold other references to it."""
-    match live, saved:
-        case torch.Tensor(), torch.Tensor() if _alike(live, saved) and not live.is_sparse:
-            if live.data_ptr() in taken:
+class _Merger:
+    """Puts saved values inside the very objects that the script has now: it may hold other references to them."""
+
+    def __init__(self, off_limits: set[int]) -> None:
+        self._taken = set(off_limits)  # addresses of tensors' memory, and ids of containers
+        self._homes: dict[int, torch.Tensor] = {}  # where each saved tensor went, so that tied ones stay tied
+
+    def merge(self, live: Any, saved: Any) -> Any:
+        match live, saved:
+            case _, torch.Tensor():
+                if id(saved) not in self._homes:
+                    self._homes[id(saved)] = self._merge_tensor(live, saved)
+                return self._homes[id(saved)]
+            case np.ndarray(), np.ndarray() if _alike(live, saved) and live.flags.writeable:
+                live[...] = saved
+            case torch.Generator(), torch.Generator():
+                live.set_state(saved.get_state())
+            case dict(), dict() if self._take(id(live)):
+                merged = {key: self.merge(live.get(key), value) for key, value in saved.items()}
+                live.clear()
+                for key, value in merged.items():
+                    live[key] = value
+            case list(), list() if self._take(id(live)):
+                live[:] = [self.merge(old, new) for old, new in zip_longest(live[: len(saved)], saved)]
+            case _ if _has_attributes(live) and type(live) is type(saved):
+                self.merge_attributes(live, _attributes(saved))
+            case _:
                 return saved
-            taken.add(live.data_ptr())
-            live.detach().copy_(saved)
-        case np.ndarray(), np.ndarray() if _alike(live, saved) and live.flags.writeable:
-            live[...] = saved
-        case torch.Generator(), torch.Generator():
-            live.set_state(saved.get_state())
-        case dict(), dict() if id(live) not in taken:
-            taken.add(id(live))
-            merged = {key: _merge(live.get(key), value, taken) for key, value in saved.items()}
-            live.clear()
-            for key, value in merged.items():
-                live[key] = value
-        case list(), list() if id(live) not in taken:
-            taken.add(id(live))
-            live[:] = [_merge(old, new, taken) for old, new in zip(live, saved, strict=False)] + saved[len(live) :]
-        case _ if _has_attributes(live) and type(live) is type(saved):
-            _merge_attributes(live, _attributes(saved), taken)
-        case _:
+        return live
+
+    def merge_attributes(self, live: Any, saved: dict[str, Any]) -> None:
+        for key, value in saved.items():
+            object.__setattr__(live, key, self.merge(getattr(live, key, None), value))
+
+    def _merge_tensor(self, live: Any, saved: torch.Tensor) -> torch.Tensor:
+        fits = isinstance(live, torch.Tensor) and _alike(live, saved) and not (live.is_sparse or saved.is_sparse)
+        if not fits or (live.numel() and not self._take(live.data_ptr())):
             return saved
-    return live
+        live.detach().copy_(saved)
+        return cast(torch.Tensor, live)
 
-
-def _merge_attributes(live: Any, saved: dict[str, Any], taken: set[int]) -> None:
-    for key, value in saved.items():
-        object.__setattr__(live, key, _merge(getattr(live, key, None), value, taken))
+    def _take(self, address: int) -> bool:
+        free = address not in self._taken
+        self._taken.add(address)
+        return free
 
 
 def _alike(live: Any, saved: Any) -> bool:

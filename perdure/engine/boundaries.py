@@ -33,8 +33,8 @@ class Boundaries:
         self._newest_slot = welcome.newest_slot
         self._waited = 0
 
-    def cross(self, boundary: Boundary, *, may_exit: bool = True) -> None:
-        """Collective. After a stop signal it saves and raises SystemExit."""
+    def meet(self, boundary: Boundary, *, may_exit: bool) -> Ballot:
+        """Wait until every rank is here, and combine their votes."""
         position = self._tracked.position
         position.boundary += 1
         self.at_rest = boundary is Boundary.END
@@ -45,12 +45,16 @@ class Boundaries:
         self._check_agreement(agreed)
         position.stopped |= bool(agreed.finish)
         self._waited += agreed.accumulating
+        return agreed
+
+    def cross(self, boundary: Boundary, agreed: Ballot) -> None:
+        """Do what the ranks have agreed on. After a stop signal that is to save and raise SystemExit."""
         names = set().union(*self._group.gather([*self.requested_names]) if agreed.named else [])
         self.requested_names.clear()
 
         action = decide(boundary, agreed) if self._link.slots else Action.NOTHING
         if action is Action.SKIP:
-            self._link.emit(SnapshotSkipped(position.step))
+            self._link.emit(SnapshotSkipped(self._tracked.position.step))
         elif action is not Action.NOTHING:
             if agreed.no_free_slot:
                 self._link.await_writes(until_held=SLOTS - 2)

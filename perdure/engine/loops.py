@@ -195,8 +195,9 @@ class Loops:
         return step + length * ((self._epoch_count or 1) - loop.epoch) - sum(loop.passes.values())
 
     def _cross(self, boundary: Boundary, *, may_exit: bool = True) -> None:
+        agreed = self._boundaries.meet(boundary, may_exit=may_exit)
         self._reporter.progressed(self._position.step, self.current)
-        self._boundaries.cross(boundary, may_exit=may_exit)
+        self._boundaries.cross(boundary, agreed)
 
 
 def _left_by_break() -> bool:

@@ -19,6 +19,7 @@ WRITE_TIMEOUT = 600.0  # the longest that anything waits for a checkpoint
 class Snapshot(NamedTuple):
     id: SnapshotId
     slots: dict[int, int]  # by rank
+    names: tuple[str, ...] = ()
 
 
 class Write(NamedTuple):
@@ -60,10 +61,10 @@ class Keeper:
         if len(shares) < len(self.slots):
             return None
         self._shares = {id: others for id, others in self._shares.items() if id > share.id}
-        self.newest = Snapshot(share.id, {rank: shares[rank].slot for rank in self.slots})
+        self.newest = Snapshot(share.id, {rank: shares[rank].slot for rank in self.slots}, share.names)
         size = sum(os.fstat(file).st_size for slot in self._files(self.newest).values() for file in slot)
         self._emit(SnapshotTaken(share.id.step, size, max(share.stall for share in shares.values())))
-        return self._write(self.newest, share.names) if share.durable else None
+        return self._write(self.newest) if share.durable else None
 
     def unfinished_writes(self) -> list[Write]:
         self._writes = [write for write in self._writes if not write.done.done()]
@@ -89,20 +90,21 @@ class Keeper:
     def _files(self, snapshot: Snapshot) -> dict[int, Slot]:
         return {rank: self.slots[rank][slot] for rank, slot in snapshot.slots.items()}
 
-    def _write(self, snapshot: Snapshot, names: Sequence[str]) -> Write:
+    def _write(self, snapshot: Snapshot, late_names: Sequence[str] = ()) -> Write:
         write = Write(snapshot, Future())
         self._writes.append(write)
-        self._tasks.put(lambda: write.done.set_result(self._write_now(snapshot, names)))
+        self._tasks.put(lambda: write.done.set_result(self._write_now(snapshot, late_names)))
         return write
 
-    def _write_now(self, snapshot: Snapshot, names: Sequence[str]) -> bool:
+    def _write_now(self, snapshot: Snapshot, late_names: Sequence[str]) -> bool:
         id, started = snapshot.id, time.monotonic()
         checkpoint: Checkpoint | None = None
         try:
             if not self._checkpoints.is_committed(id):
-                checkpoint = self._checkpoints.write(id, self._files(snapshot), self._world_size, names)
-            elif names:
-                checkpoint = self._checkpoints.add_names(id, names)
+                names = {*snapshot.names, *late_names}
+                checkpoint = self._checkpoints.write(id, self._files(snapshot), self._world_size, sorted(names))
+            elif late_names:
+                checkpoint = self._checkpoints.add_names(id, late_names)
         except (OSError, Damaged) as error:
             self._emit(CheckpointFailed(id.step, printable(str(error))))
             return False

@@ -23,6 +23,8 @@ _NATIVE_PREFIXES = {
         *("TORCH_CPP_LOG_LEVEL", "TORCH_DISTRIBUTED_DEBUG", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"),
     ),
 }
+# Importing scikit-learn sets these. They only relax checks, which OpenMP makes when it first starts threads.
+_HARMLESS = {"KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK"}
 # What workers would otherwise import on their way to the first step. None of it reads the environment.
 _ALSO = ("numpy.random", "perdure.engine.job")
 
@@ -99,9 +101,8 @@ class Gates(MetaPathFinder, Loader):
     def _refuse_if_environment_differs(self, name: str, gate: _Gate) -> None:
         prefixes = _NATIVE_PREFIXES.get(name, ())
         watched = gate.read | {key for key in (*gate.environment, *os.environ) if key.startswith(prefixes)}
-        changed = {
-            key: os.environ.get(key) for key in sorted(watched) if os.environ.get(key) != gate.environment.get(key)
-        }
+        now = {key: os.environ.get(key) for key in sorted(watched - _HARMLESS)}
+        changed = {key: value for key, value in now.items() if value != gate.environment.get(key)}
         if changed:
             _refuse(Unfit(f"the script sets {', '.join(changed)} before it imports {name}", name, changed))
 
