@@ -1,0 +1,40 @@
+import json
+
+import pytest
+from filelock import FileLock
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.forked import Forked  # noqa: E402
+from tests.support.launch import CLASSIFIER, Host  # noqa: E402
+
+settings.register_profile("perdure", deadline=None, derandomize=True, database=None)
+settings.load_profile("perdure")
+
+
+@pytest.fixture
+def host(tmp_path):
+    host = Host(tmp_path)
+    yield host
+    host.close()
+
+
+@pytest.fixture
+def forked(tmp_path):
+    return Forked(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def clean_digests(tmp_path_factory, worker_id):
+    """What an undisturbed run of the classifier on three ranks ends with. Test processes share one such run."""
+    root = tmp_path_factory.getbasetemp()
+    result = (root if worker_id == "master" else root.parent) / "clean.json"
+    with FileLock(f"{result}.lock"):
+        if not result.exists():
+            host = Host(tmp_path_factory.mktemp("clean"))
+            host.run(CLASSIFIER)
+            assert host.steps() == list(range(21))
+            assert len(set(host.digests())) == 3
+            result.write_text(json.dumps(host.digests()))
+    return json.loads(result.read_text())

@@ -1,0 +1,114 @@
+"""Running a function as a whole script, in real processes that start in milliseconds and have no daemon."""
+
+import atexit
+import itertools
+import multiprocessing
+import os
+import pickle
+import sys
+import traceback
+from collections import Counter
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import perdure
+from perdure.errors import UsageError
+from tests.support.launch import PATIENCE
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch._dynamo", "perdure.engine.job", "torchdata.stateful_dataloader", "pytest"])
+
+_crash_at = None
+_passed = Counter()
+
+
+class Crash(Exception):
+    pass
+
+
+def point(*label):
+    """A place where the script can be made to crash. On the way out, each rank saves its newest snapshot."""
+    if label == _crash_at:
+        raise Crash
+    _passed[label] += 1
+
+
+class Forked:
+    def __init__(self, folder):
+        self.folder = folder
+        self.run_dir = folder / "run"
+        self.output = ""
+        self.points = Counter()  # how often rank 0 has passed each
+        self._launches = itertools.count()
+
+    def run(self, script, *, ranks=1, crash_at=None, run_dir="run", env=None, **arguments):
+        """Each rank's result of `script(job, **arguments)`. A UsageError in the script is raised here."""
+        scratch = self.folder / f"launch-{next(self._launches)}"
+        scratch.mkdir()
+        env = {"PERDURE_SNAPSHOT_EVERY": "1", "CUDA_VISIBLE_DEVICES": ""} | (env or {})
+        run_dir = run_dir and self.folder / run_dir
+        processes = [
+            CONTEXT.Process(target=_main, args=(script, arguments, rank, ranks, crash_at, run_dir, scratch, env))
+            for rank in range(ranks)
+        ]
+        try:
+            for process in processes:
+                process.start()
+            for process in processes:
+                process.join(PATIENCE)
+        finally:
+            for process in processes:
+                process.kill()
+        self.output = (scratch / "output").read_text()
+        assert [process.exitcode for process in processes] == [0] * ranks, self.output
+        results, points = zip(*(pickle.loads((scratch / str(rank)).read_bytes()) for rank in range(ranks)), strict=True)
+        self.points.update(points[0])
+        if refusal := next((result for result in results if isinstance(result, UsageError)), None):
+            raise refusal
+        assert all(isinstance(result, Crash) == (crash_at is not None) for result in results), self.output
+        return list(results)
+
+    def assert_exact(self, script, *, only=None, **options):
+        """Crash one run at every point in turn, and require the result of a run that never crashed. Returns that."""
+        clean = self.run(script, run_dir="clean", **options)
+        labels = [label for label in self.points if only is None or label in only]
+        assert labels
+        self.points.clear()
+        for label in labels:
+            self.run(script, crash_at=label, **options)
+        assert self.run(script, **options) == clean
+        assert "resumed at step" in self.output
+        return clean
+
+
+def bits(*things):
+    """Modules and tensors as plain bytes, to be compared."""
+    tensors = [
+        t for thing in things for t in (thing.state_dict().values() if hasattr(thing, "state_dict") else [thing])
+    ]
+    return [tensor.detach().cpu().numpy().tobytes() for tensor in tensors]
+
+
+def _main(script, arguments, rank, ranks, crash_at, run_dir, scratch, env):
+    global _crash_at
+    _crash_at = crash_at
+    with (scratch / "output").open("a") as output:
+        os.dup2(output.fileno(), 2)
+    os.environ.update(env)
+    multiprocessing.set_start_method("fork", force=True)
+    sys.argv = ["script"]
+    torch.set_num_threads(1)
+    torch.manual_seed(rank)
+    if ranks > 1:
+        dist.init_process_group("gloo", store=dist.FileStore(str(scratch / "store")), rank=rank, world_size=ranks)
+    try:
+        result = script(perdure.init(run_dir=run_dir), **arguments)
+    except (Crash, UsageError, SystemExit) as error:
+        result = error.with_traceback(None)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    atexit._run_exitfuncs()  # multiprocessing would skip them
+    Path(scratch / str(rank)).write_bytes(pickle.dumps((result, _passed)))

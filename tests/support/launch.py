@@ -1,0 +1,156 @@
+"""Starting real launchers in a test's folder, and looking at what they did."""
+
+import json
+import os
+import re
+import secrets
+import subprocess
+import sys
+import textwrap
+import time
+import urllib.error
+import urllib.request
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import psutil
+
+TESTS = Path(__file__).parents[1]
+SCRIPTS = TESTS / "scripts"
+CLASSIFIER = SCRIPTS / "classifier.py"
+PERDURE = [sys.executable, "-P", "-m", "perdure"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+PATIENCE = 120
+
+
+@dataclass
+class Fault:
+    at: str
+    step: int
+    rank: int = 0
+    do: str = "kill"
+
+
+def wait_for(condition, timeout=PATIENCE):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came to hold"
+        time.sleep(0.01)
+    return result
+
+
+class Run:
+    def __init__(self, folder, command, env, **streams):
+        self.folder = folder
+        self._tag = secrets.token_hex(8)
+        self._output = folder / f"output-{self._tag}"
+        with self._output.open("w") as output:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output} | streams
+            env = env | {"TEST_RUN_TAG": self._tag}
+            self.process = subprocess.Popen(
+                [*map(str, command)], cwd=folder, env=env, start_new_session=True, **streams
+            )
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    def finish(self, code=0):
+        assert self.process.wait(PATIENCE) == code, self.output
+        return self
+
+    def wait_until(self, condition):
+        def holds():
+            ended = self.process.poll() is not None
+            result = condition()
+            assert result or not ended, self.output
+            return result
+
+        return wait_for(holds)
+
+    def wait_for_file(self, name):
+        self.wait_until((self.folder / name).exists)
+
+    def wait_for_output(self, pattern):
+        return self.wait_until(lambda: re.search(pattern, self.output))
+
+    def get(self, route):
+        url = self.wait_for_output(r"http://\S+(?=\n)")[0]
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url + route, timeout=30) as reply:
+                return reply.status, reply.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    def processes(self):
+        """Every living process that this run started, wherever in the tree it has ended up."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("TEST_RUN_TAG") == self._tag:
+                    found.append(process)
+        return found
+
+    def kill(self):
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+
+
+class Host:
+    """A folder to launch in. Scripts leave their results there, and the run directory is `run`."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.run_dir = folder / "run"
+        self._runs = []
+
+    def launch(self, *command, faults=(), env=None, **streams):
+        inherited = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+        ours = {"FAULTS": json.dumps([asdict(fault) for fault in faults]), "CUDA_VISIBLE_DEVICES": ""}
+        self._runs.append(Run(self.folder, command, inherited | ours | (env or {}), **streams))
+        return self._runs[-1]
+
+    def start(self, *words, ranks=3, **options):
+        flags = [f"--nproc-per-node={ranks}", "--run-dir=run", "--snapshot-every=1", "--http-port=0"]
+        return self.launch(*PERDURE, "run", *flags, *words, **options)
+
+    def run(self, *words, code=0, **options):
+        return self.start(*words, **options).finish(code)
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text).lstrip())
+        return path
+
+    def slow_disk(self, pattern):
+        """The environment for a run whose writes to matching files hang until `slow-disk` is removed."""
+        self.write("slow-disk", pattern)
+        return {"PYTHONPATH": str(TESTS / "support" / "slow_disk")}
+
+    def events(self, kind):
+        events = map(json.loads, (self.run_dir / "events.jsonl").read_text().splitlines())
+        return [event for event in events if event["event"] == kind]
+
+    def digests(self):
+        return [path.read_text() for path in sorted(self.folder.glob("digest-*"))]
+
+    def steps(self, rank=0):
+        """Each step whose optimizer update this rank made, in order, over all launches."""
+        return [int(line) for line in (self.folder / f"steps-{rank}").read_text().split()]
+
+    def checkpoint_steps(self):
+        manifests = self.run_dir.glob("checkpoints/step-*/manifest.json")
+        return sorted(json.loads(path.read_text())["id"]["step"] for path in manifests)
+
+    def stored(self):
+        """The bytes of everything in the run directory but its logs."""
+        files = [self.run_dir / "run.json", *self.run_dir.glob("checkpoints/step-*/*")]
+        return {path: path.read_bytes() for path in files}
+
+    def close(self):
+        for run in self._runs:
+            run.kill()

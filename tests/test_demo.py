@@ -1,0 +1,12 @@
+import re
+import sys
+
+from tests.support.launch import TESTS
+
+
+def test_the_demo_learns_the_digits_through_its_kills(host):
+    output = host.launch(sys.executable, TESTS.parent / "examples/digits/demo.py").finish().output
+    assert output.count("from memory in") == 4
+    clean, killed = re.findall(r"held-out digits: ([\d.]+)%", output)
+    assert clean == killed and float(clean) > 95
+    assert "equal the clean run's" in output

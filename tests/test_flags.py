@@ -1,0 +1,126 @@
+"""Flags, variables and the config file, down to the options that the daemon acts on."""
+
+import os
+
+import pytest
+
+from perdure.cadence import Interval
+from perdure.daemon import flags
+from perdure.daemon.options import Options
+from perdure.errors import UsageError
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith(("PET_", "PERDURE_"))]:
+        monkeypatch.delenv(name)
+    (tmp_path / "train.py").touch()
+    return tmp_path
+
+
+def options(*words):
+    return Options(flags.parse(words))
+
+
+def configured(folder, content):
+    (folder / "job.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return options("--config=job.yaml", "train.py")
+
+
+def test_flags_beat_the_environment_which_beats_the_file(folder, monkeypatch):
+    (folder / "job.yaml").write_text("nproc-per-node: 2\nmax_restarts: 2\nhttp-port: 2\nfresh: yes\n")
+    monkeypatch.setenv("PET_NPROC_PER_NODE", "3")
+    monkeypatch.setenv("PET_MAX_RESTARTS", "3")
+    monkeypatch.setenv("PERDURE_FRESH", "0")
+    monkeypatch.setenv("PET_STANDALONE", "")
+    chosen = options("--config", "job.yaml", "--nproc_per_node", "1", "train.py")
+    assert (chosen.ranks, chosen.max_restarts, chosen.http_port, chosen.fresh) == (1, 3, 2, False)
+
+
+def test_everything_after_the_script_is_the_scripts():
+    arguments = ["--n", "--fresh", "--", "-m", "--config=x", ""]
+    chosen = options("--nproc=2", "train.py", *arguments)
+    assert chosen.command[2:] == ["train.py", *arguments]
+    assert (chosen.ranks, chosen.fresh) == (2, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "interval"),
+    [("500", (500, "steps")), ("30s", (30, "seconds")), ("1.5 h", (5400, "seconds")), ("2epochs", (2, "epochs"))],
+)
+def test_intervals(text, interval):
+    assert options(f"--checkpoint-every={text}", "train.py").cadence.checkpoint_every == Interval(*interval)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "no script given"),
+        (["trian.py"], "trian.py does not exist; did you mean train.py"),
+        (["-m", "no.such"], "no module no.such"),
+        (["--no-python", "no-such-program"], "not a program"),
+        (["--max-restart5=1", "train.py"], "did you mean --max-restarts"),
+        (["--r", "1", "train.py"], "could be"),
+        (["--max-restarts=-1", "train.py"], "not a whole number"),
+        (["--nproc-per-node=many", "train.py"], "--nproc-per-node is a number"),
+        (["--nproc-per-node=0", "train.py"], "--nproc-per-node"),
+        (["--nnodes=two", "train.py"], "--nnodes is a number"),
+        (["--snapshot-every=0", "train.py"], "neither auto nor"),
+        (["--checkpoint-every=5 minutes", "train.py"], "30s, 5m or 1epoch"),
+        (["--http-port=70000", "train.py"], "0 to 65535"),
+        (["--tee=loud", "train.py"], "--tee take"),
+        (["--signals-to-handle=SIGTREM", "train.py"], "did you mean SIGTERM"),
+        (["--config=none.yaml", "train.py"], "No such file"),
+        (["--run-dir"], "expected one argument"),
+    ],
+)
+def test_a_bad_command_line_is_refused_by_name(words, message):
+    with pytest.raises(UsageError, match=message):
+        options(*words)
+
+
+def test_a_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("PET_MAX_RESTARTS", "lots")
+    with pytest.raises(UsageError, match=r"PET_MAX_RESTARTS.*'lots'"):
+        options("train.py")
+
+
+CLEAN = "nproc-per-node: 2\nrole: no\nrun-dir: größe\nlocal-ranks-filter: [0, 1]\nlog-dir:\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.replace("\n", "  \r\n"),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        "---\n# a comment\n" + CLEAN.replace("nproc-per-node: 2", "--nproc_per_node: '2'").rstrip(),
+    ],
+    ids=["clean", "windows", "bom", "utf-16", "other spellings"],
+)
+def test_a_config_file_means_the_same_however_it_was_saved(folder, content):
+    chosen = configured(folder, content)
+    assert (chosen.ranks, chosen.elastic.role, chosen.run_dir.name) == (2, "no", "größe")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("fresh: true\nsnapshot-evry: 2", "job.yaml:2: unknown key 'snapshot-evry'; did you mean snapshot-every"),
+        ("max-restarts: few", "job.yaml:1: .*'few' is not a whole number"),
+        ("fresh: perhaps", "true or false"),
+        ("max-restarts: [1, 2]", "single value, not a list"),
+        ("max-restarts: 1\nmax_restarts: 2", "already set on line 1"),
+        ("max-restarts:1", "space after the colon"),
+        ("role: a\n\tfresh: true", "job.yaml:2: not valid YAML"),
+        ("run-dir: größe".encode("latin-1"), "not UTF-8"),
+        ("role: " + "[" * 5000, "nested too deeply"),
+        ("#" * 1_000_001, "larger than 1 MB"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
+)
+def test_a_bad_config_file_is_refused_with_its_line(folder, content, message):
+    with pytest.raises(UsageError, match=message):
+        configured(folder, content)

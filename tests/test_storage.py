@@ -1,0 +1,165 @@
+"""From live values through slots to checkpoints, and back."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections import OrderedDict, defaultdict, deque
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from perdure.errors import UsageError
+from perdure.state.capture import Capturer
+from perdure.state.checkpoints import Checkpoints, worth_keeping
+from perdure.state.layout import DTYPE_CODES, Chunk, Spec, slice_of
+from perdure.state.saved import SavedState
+from perdure.state.snapshot import Slot, SnapshotId
+from tests.support.launch import CLASSIFIER, TESTS
+
+shapes = st.lists(st.integers(0, 4), max_size=3)
+
+
+@st.composite
+def tensors(draw):
+    dtype, shape = draw(st.sampled_from([*DTYPE_CODES, torch.complex128])), draw(shapes)
+    raw = torch.randint(2, (int(np.prod(shape)) + 1, dtype.itemsize), dtype=torch.uint8)
+    tensor = raw.view(dtype).view(-1)[1:].view(shape)
+    return tensor.transpose(0, -1) if shape and draw(st.booleans()) else tensor
+
+
+scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary() | st.complex_numbers()
+keys = st.text(max_size=3) | st.integers()
+values = st.recursive(
+    scalars | tensors() | shapes.map(lambda shape: np.random.rand(*shape, 2).T),
+    lambda inner: st.one_of(
+        *(st.lists(inner, max_size=3).map(kind) for kind in (list, tuple, deque)),
+        *(st.dictionaries(keys, inner, max_size=3).map(kind) for kind in (dict, OrderedDict)),
+        st.dictionaries(keys, inner, max_size=3).map(lambda items: defaultdict(list, items)),
+    ),
+)
+
+
+def plain(value):
+    """Something that `==` compares bit for bit, types included."""
+    if isinstance(value, torch.Tensor):
+        flat = torch.empty(value.numel(), dtype=value.dtype).copy_(value.reshape(-1))
+        return value.dtype, value.shape, flat.view(torch.uint8).tolist()
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    if isinstance(value, dict):
+        return type(value), [(key, plain(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple | deque):
+        return type(value), [plain(item) for item in value]
+    return repr(value)
+
+
+def store(root, state, step=1, replicated=(), ranks=1, names=()):
+    slots = {rank: Slot(os.memfd_create("replicated"), os.memfd_create("own")) for rank in range(ranks)}
+    for rank, slot in slots.items():
+        Capturer([slot], rank, ranks).capture(state, {id(tensor) for tensor in replicated}, 0)
+    checkpoint = Checkpoints(root).write(SnapshotId(0, step, step), slots, ranks, names)
+    for slot in slots.values():
+        for descriptor in slot:
+            os.close(descriptor)
+    return checkpoint
+
+
+def load(checkpoint, key):
+    return SavedState(checkpoint.manifest.source(checkpoint.folder, 0), torch.device("cpu")).load(key)
+
+
+@given(values, st.lists(tensors(), max_size=4), st.integers(1, 4))
+def test_nested_state_of_every_dtype_comes_back_whole_from_any_number_of_slices(tmp_path_factory, value, common, ranks):
+    root = tmp_path_factory.mktemp("round-trip")
+    state = {"value": value, "common": [common, common[:1]]}
+    checkpoint = store(root, state, replicated=common, ranks=ranks)
+    assert {key: plain(load(checkpoint, key)) for key in state} == {key: plain(state[key]) for key in state}
+    shutil.rmtree(root)
+
+
+@given(st.lists(st.tuples(st.integers(1, 50), st.integers(1, 5)), min_size=1, max_size=8), st.integers(1, 9))
+def test_slices_are_even_to_within_a_row(sizes, count):
+    specs = [Spec(str(number), torch.float32, shape) for number, shape in enumerate(sizes)]
+    shares = [sum(chunk.size for chunk in slice_of(specs, index, count)) for index in range(count)]
+    assert sum(shares) == sum(Chunk(spec).size for spec in specs)
+    assert max(shares) <= sum(shares) / count + 5 * 4
+
+
+def test_a_checkpoint_is_plain_safetensors_under_the_models_own_keys(tmp_path):
+    weight = torch.arange(6.0).view(2, 3)
+    checkpoint = store(tmp_path, {"model": {"head.weight": weight}}, replicated=[weight])
+    assert torch.equal(load_file(checkpoint.folder / "replicated-00000.safetensors")["model/head.weight"], weight)
+
+
+def test_a_stored_class_name_imports_nothing(tmp_path):
+    checkpoint = store(tmp_path, {"value": "x" * 60})
+    path = checkpoint.folder / "rank-00000.safetensors"
+    forged = json.dumps({"dataclass": ["this:Zen", []]}).ljust(62)
+    path.write_bytes(path.read_bytes().replace(json.dumps("x" * 60).encode(), forged.encode()))
+    with pytest.raises(UsageError, match="this:Zen, which the script has not defined"):
+        load(checkpoint, "value")
+
+
+def test_the_last_three_steps_and_the_newest_of_each_name_are_kept(tmp_path):
+    for step in range(1, 8):
+        store(tmp_path, {}, step, names=["best"] if step <= 2 else [])
+    assert sorted(int(path.name.split("-")[1]) for path in tmp_path.glob("step-*")) == [2, 5, 6, 7]
+    assert (tmp_path / "best").resolve().name.startswith("step-000000002")
+
+
+def test_a_step_that_was_saved_again_does_not_crowd_out_earlier_ones():
+    ids = [SnapshotId(0, 1, 1), SnapshotId(0, 2, 2), *(SnapshotId(generation, 9, 3) for generation in range(3))]
+    assert worth_keeping(dict.fromkeys(ids, ())) == {ids[0], ids[1], ids[-1]}
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[-1] ^= 1
+    path.write_bytes(content)
+
+
+def point_outside(path):
+    manifest = path.with_name("manifest.json")
+    manifest.write_text(manifest.read_text().replace(path.name, f"../{path.name}"))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (flip_a_bit, "rank-00001.safetensors does not match its checksum"),
+        (lambda path: os.truncate(path, 9), "rank-00001.safetensors has 9 bytes"),
+        (os.unlink, "rank-00001.safetensors: No such file"),
+        (lambda path: path.with_name("manifest.json").write_text("{"), "manifest.json"),
+        (point_outside, "manifest.json"),
+    ],
+)
+def test_a_damaged_checkpoint_is_named_and_passed_over_and_the_last_one_stops_the_run(tmp_path, damage, message):
+    older, newer = (store(tmp_path, {"step": step}, step, ranks=2) for step in (1, 2))
+    damage(newer.folder / "rank-00001.safetensors")
+    notices = []
+    assert Checkpoints(tmp_path).newest_good(notices.append) == older
+    assert len(notices) == 1 and message in notices[0].text
+
+    damage(older.folder / "rank-00001.safetensors")
+    with pytest.raises(UsageError, match="no checkpoint is good"):
+        Checkpoints(tmp_path).newest_good(notices.append)
+
+
+def test_a_run_stored_in_format_1_still_resumes(host):
+    shutil.copytree(TESTS / "samples" / "format-1", host.run_dir)
+    run = host.run(CLASSIFIER, ranks=2, env={"WIDTH": "3"})
+    assert "resumed at step 9 from storage" in run.output
+    assert "not in the saved state" not in run.output and "not tracked now" not in run.output
+    assert host.steps() == list(range(9, 21))
+
+
+def test_every_value_stored_in_format_1_is_read_as_it_was_written():
+    checkpoint = Checkpoints(TESTS / "samples/format-1/checkpoints").newest_good(pytest.fail)
+    ranks = [SavedState(checkpoint.manifest.source(checkpoint.folder, rank), torch.device("cpu")) for rank in (0, 1)]
+    everything = [(key, plain(saved.load(key))) for saved in ranks for key in saved]
+    assert hashlib.sha256(repr(everything).encode()).hexdigest()[:16] == "5f09d22f4cd11eaa"
