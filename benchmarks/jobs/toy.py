@@ -1,0 +1,21 @@
+"""The model and the stopwatch that every launcher's job shares."""
+
+import os
+import time
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+GLOBAL_BATCH = 48
+DATA = torch.utils.data.TensorDataset(torch.randn(4800, 64), torch.randint(10, (4800,)))
+
+
+def model_and_optimizer():
+    model = DistributedDataParallel(nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10)))
+    return model, torch.optim.AdamW(model.parameters())
+
+
+def finished_step():
+    with open("steps", "a") as steps:
+        print(time.monotonic(), os.getpid(), os.environ["RANK"], os.environ["WORLD_SIZE"], file=steps)

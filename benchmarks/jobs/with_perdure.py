@@ -1,0 +1,14 @@
+import toy
+from torch.nn.functional import cross_entropy
+
+import perdure
+
+job = perdure.init()
+model, optimizer = toy.model_and_optimizer()
+job.track(model=model, optimizer=optimizer)
+
+for x, y in job.steps(perdure.Loader(toy.DATA, toy.GLOBAL_BATCH, shuffle=True), total=10**9):
+    optimizer.zero_grad()
+    job.backward(cross_entropy(model(x), y))
+    optimizer.step()
+    toy.finished_step()
