@@ -36,16 +36,16 @@ def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
-def settle_buckets(ddp: DistributedDataParallel) -> None:
-    """Make DDP choose its final gradient buckets now. Collective.
+def settle_buckets(ddp: DistributedDataParallel) -> dict[torch.Tensor, torch.Tensor]:
+    """Make DDP choose its final gradient buckets now. Collective. Returns the views that it will use as gradients.
 
     Left alone, it chooses them again after its first step. That changes the order in which three or more
     ranks' gradients are summed, so the first step after a restore would differ from the same step in a clean run.
     """
     if ddp._has_rebuilt_buckets or not hasattr(ddp, "reducer"):
-        return
+        return {}
     if ddp.find_unused_parameters and not ddp.static_graph:  # it never rebuilds
-        return
+        return {}
     reducer: Any = ddp.reducer
     parameters = [parameter for parameter in ddp._module_parameters if parameter.requires_grad]
     sparse = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse for module in ddp.modules())
@@ -60,9 +60,12 @@ def settle_buckets(ddp: DistributedDataParallel) -> None:
             nothing = [parameter.sum().real * 0 for parameter in parameters]
             reducer.prepare_for_backward([])
             torch.autograd.backward(nothing)  # last parameter first, much as in a real pass
-    _set_gradients(parameters, [None] * len(parameters))
+    with_views = ddp.gradient_as_bucket_view and not sparse  # the rebuild moves a gradient that it finds into a bucket
+    _set_gradients(parameters, [torch.zeros_like(parameter) if with_views else None for parameter in parameters])
     ddp._has_rebuilt_buckets = reducer._rebuild_buckets()
+    views: dict[torch.Tensor, torch.Tensor] = {p: p.grad for p in parameters if p.grad is not None}
     _set_gradients(parameters, gradients)
+    return views
 
 
 def _set_gradients(parameters: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor | None]) -> None:

@@ -44,8 +44,8 @@ def test_the_restart_policy(history, gives_up):
         ({}, Action.SNAPSHOT),
         ({"snapshot_not_due": 1, "checkpoint_due": 1}, Action.CHECKPOINT),
         ({"checkpoint_due": 1, "writer_busy": 1}, Action.SNAPSHOT),
-        ({"checkpoint_due": 1, "accumulating": 1}, Action.NOTHING),
-        ({"signal_and_rank": 1, "accumulating": 1}, Action.CHECKPOINT),
+        ({"checkpoint_due": 1, "awkward": 1}, Action.NOTHING),
+        ({"signal_and_rank": 1, "awkward": 1}, Action.CHECKPOINT),
         ({"no_free_slot": 1}, Action.SKIP),
     ],
 )

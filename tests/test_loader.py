@@ -1,4 +1,6 @@
 import itertools
+import signal
+import subprocess
 
 import numpy as np
 import pytest
@@ -114,3 +116,18 @@ class Stream(IterableDataset):
 def test_what_could_not_resume_is_refused(dataset, options, message):
     with pytest.raises(UsageError, match=message):
         perdure.Loader(dataset, **options)
+
+
+class Decoding(torch.utils.data.Dataset):
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        decoder = subprocess.Popen(["sleep", "20"])
+        decoder.terminate()
+        return decoder.wait()
+
+
+def test_a_program_that_a_dataset_starts_can_be_terminated():
+    (batch,) = perdure.Loader(Decoding(), 1, num_workers=1)
+    assert batch.tolist() == [-signal.SIGTERM]

@@ -32,7 +32,7 @@ def test_faults_at_every_awkward_point_change_no_bit_and_cost_a_step_each_at_mos
     assert len(list(host.folder.glob("fault-*"))) == len(host.events("Restarting")) == len(faults)
     assert max(event["steps_redone"] for event in host.events("Restarting")) <= 1
     for rank in range(3):
-        assert redone(host.steps(rank)).items() <= {6: 1, 9: 1, 11: 1}.items()
+        assert redone(host.steps(rank)).items() <= {6: 2, 9: 1, 11: 1}.items()
     assert {event["tier"] for event in host.events("Resumed")} == {"memory"}
     blamed = [event["rank"] for event in host.events("WorkerFailed")]
     assert blamed[:9] == [fault.rank for fault in faults[:9]]

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import random
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest
@@ -14,6 +15,21 @@ from torch import nn
 from perdure import torch_private
 from perdure.errors import UsageError
 from perdure.state.values import fields_of
+
+_ADDED_GROUPS = "perdure/added_groups"
+
+
+class Models:
+    """What the tracked modules own."""
+
+    def __init__(self) -> None:
+        self.keys: dict[torch.Tensor, str] = {}  # of their parameters
+        self.memory: set[int] = set()
+
+    def add(self, module: "Module") -> None:
+        self.keys |= {parameter: f"{module.name}/{key}" for key, parameter in module.parameters}
+        tensors = (*module.target.parameters(), *module.target.buffers())
+        self.memory.update(t.data_ptr() for t in tensors if type(t) in (torch.Tensor, nn.Parameter))
 
 
 class Stateful:
@@ -28,6 +44,10 @@ class Stateful:
 
     def restore(self, saved: Any) -> None:
         self.target.load_state_dict(saved)
+
+    def restore_early(self, saved: Any) -> None:
+        """In `track`, when the script has yet to pass the code between there and the point of capture."""
+        self.restore(saved)
 
     def settings(self) -> dict[str, str]:
         """Hyperparameters as the script has just set them, which a restore is about to override."""
@@ -105,17 +125,37 @@ def _own_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 class Optimizer(Stateful):
+    def __init__(self, name: str, target: torch.optim.Optimizer, models: Models) -> None:
+        super().__init__(name, target)
+        self._models = models
+        self._first_groups = len(target.param_groups)
+
+    def state(self) -> dict[str, Any]:
+        added = [
+            [self._models.keys.get(p) for p in g["params"]] for g in self.target.param_groups[self._first_groups :]
+        ]
+        return dict(self.target.state_dict()) | ({_ADDED_GROUPS: added} if added else {})
+
+    def restore_early(self, saved: dict[str, Any]) -> None:
+        """Without the groups that were added after `track`: the script may be about to add them again."""
+        if added := saved.pop(_ADDED_GROUPS, None):
+            saved["param_groups"] = groups = saved["param_groups"][: -len(added)]
+            saved["state"] = {i: saved["state"][i] for group in groups for i in group["params"] if i in saved["state"]}
+        self.restore(saved)
+
     def restore(self, saved: dict[str, Any]) -> None:
+        self._add_missing_groups(saved.pop(_ADDED_GROUPS, []), len(saved["param_groups"]))
         now, then = ([len(g["params"]) for g in gs] for gs in (self.target.param_groups, saved["param_groups"]))
         if now != then:
             raise self.misfit(f"its groups had {then} parameters and now have {now}")
-        known = set(self.target.defaults)
+        known = self.target.defaults.keys() & self.target.param_groups[0].keys()
         try:
             self.target.load_state_dict(saved)
         except KeyError as error:
             raise self.misfit(f"it lacks {error}; was it another kind of optimizer?") from None
         if missing := known - self.target.param_groups[0].keys():
             raise self.misfit(f"it lacks {_some(missing)}; was it another kind of optimizer?")
+        self._undo_casts(saved)
         torch_private.mark_as_stepped(self.target)
 
     def settings(self) -> dict[str, str]:
@@ -130,9 +170,53 @@ class Optimizer(Stateful):
     def parameters(self) -> list[nn.Parameter]:
         return [parameter for group in self.target.param_groups for parameter in group["params"]]
 
+    def _add_missing_groups(self, added: list[list[str | None]], count: int) -> None:
+        if added and len(self.target.param_groups) < count:
+            del self.target.param_groups[count - len(added) :]  # the script may have added a later one alone
+            parameters: dict[str | None, torch.Tensor] = {key: p for p, key in self._models.keys.items()}
+            for keys in added:
+                if not parameters.keys() >= set(keys):
+                    raise self.misfit("a group was added to it whose parameters are in no tracked module")
+                self.target.add_param_group({"params": [parameters[key] for key in keys]})
+
+    def _undo_casts(self, saved: dict[str, Any]) -> None:
+        """torch casts what it loads to the parameter's type, which ruins fp32 moments of bf16 weights."""
+        indices = [index for group in saved["param_groups"] for index in group["params"]]
+        for parameter, index in zip(self.parameters(), indices, strict=True):
+            for key, value in saved["state"].get(index, {}).items():
+                loaded = self.target.state[parameter].get(key)
+                if torch.is_tensor(value) and torch.is_tensor(loaded) and loaded.dtype != value.dtype:
+                    self.target.state[parameter][key] = value.to(loaded.device)
+
+
+class Generator(Stateful):
+    """A random number generator of torch, NumPy or Python."""
+
+    KINDS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+
+    def state(self) -> Any:
+        match self.target:
+            case np.random.Generator():
+                return self.target.bit_generator.state
+            case random.Random():
+                return self.target.getstate()
+        return self.target.get_state()
+
+    def restore(self, saved: Any) -> None:
+        try:
+            match self.target:
+                case np.random.Generator():
+                    self.target.bit_generator.state = saved
+                case random.Random():
+                    self.target.setstate(saved)
+                case _:
+                    self.target.set_state(saved)
+        except (TypeError, ValueError, LookupError, RuntimeError) as error:
+            raise self.misfit(str(error)) from None
+
 
 class Value(Stateful):
-    """A dict, list, dataclass, Namespace, tensor, array or generator, restored in place."""
+    """A dict, list, dataclass, Namespace, tensor or array, restored in place."""
 
     def __init__(self, name: str, target: Any, off_limits: set[int]) -> None:
         """`off_limits` has the addresses of the models' memory, which a value may alias but must not write."""
@@ -154,18 +238,20 @@ class Value(Stateful):
         return _scalars(state) if isinstance(state, dict) else {}
 
 
-def adapt(name: str, target: Any, off_limits: set[int]) -> Iterator[Stateful]:
+def adapt(name: str, target: Any, models: Models) -> Iterator[Stateful]:
     if isinstance(target, nn.Module):
         yield Module(name, target)
     elif isinstance(target, torch.optim.Optimizer):
-        yield Optimizer(name, target)
+        yield Optimizer(name, target, models)
+    elif isinstance(target, Generator.KINDS):
+        yield Generator(name, target)
     elif _is_stateful(target):
         yield Stateful(name, target)
     elif members := _stateful_members(target):
         for key, member in members.items():
-            yield from adapt(f"{name}.{key}", member, off_limits)
-    elif _has_attributes(target) or isinstance(target, dict | list | torch.Tensor | np.ndarray | torch.Generator):
-        yield Value(name, target, off_limits)
+            yield from adapt(f"{name}.{key}", member, models)
+    elif _has_attributes(target) or isinstance(target, dict | list | torch.Tensor | np.ndarray):
+        yield Value(name, target, models.memory)
     else:
         raise UsageError(
             f"cannot track {name}: a {type(target).__name__} cannot be restored in place; "

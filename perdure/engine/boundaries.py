@@ -33,7 +33,7 @@ class Boundaries:
         self._newest_slot = welcome.newest_slot
         self._waited = 0
 
-    def meet(self, boundary: Boundary, *, may_exit: bool) -> Ballot:
+    def meet(self, boundary: Boundary, *, may_exit: bool, epoch_ending: bool) -> Ballot:
         """Wait until every rank is here, and combine their votes."""
         position = self._tracked.position
         position.boundary += 1
@@ -41,10 +41,10 @@ class Boundaries:
         if boundary is Boundary.EPOCH:
             assert position.loop is not None
             self._schedule.epoch_ended(position.loops[position.loop].epoch)
-        agreed = Ballot(*self._group.maximum(self._vote(boundary, may_exit)))
+        agreed = Ballot(*self._group.maximum(self._vote(boundary, may_exit, epoch_ending)))
         self._check_agreement(agreed)
         position.stopped |= bool(agreed.finish)
-        self._waited += agreed.accumulating
+        self._waited += agreed.awkward
         return agreed
 
     def cross(self, boundary: Boundary, agreed: Ballot) -> None:
@@ -68,7 +68,7 @@ class Boundaries:
         if boundary is Boundary.END:
             self._link.await_writes()  # code after the loop may want to read them
 
-    def _vote(self, boundary: Boundary, may_exit: bool) -> Ballot:
+    def _vote(self, boundary: Boundary, may_exit: bool, epoch_ending: bool) -> Ballot:
         step, held = self._tracked.position.step, self._link.held_slots()
         signal = self._link.stop_signal or self.signals.received if may_exit else 0
         place, layout = step * len(Boundary) + boundary, self._capturer.replicated_digest
@@ -85,7 +85,8 @@ class Boundaries:
             named=bool(self.requested_names),
             checkpoint_due=checkpoint_due,
             snapshot_not_due=not snapshot_due,
-            accumulating=may_wait and self._tracked.gradients.accumulating(),
+            # After an epoch's last step a resumed script would find its loop's variables unset.
+            awkward=epoch_ending or (may_wait and self._tracked.gradients.accumulating()),
             writer_busy=len(held) >= SLOTS - 2,
             no_free_slot=not self._free_slots(held),
         )
@@ -110,6 +111,7 @@ class Boundaries:
     def _snapshot(self, durable: bool, names: tuple[str, ...]) -> None:
         began, position = time.perf_counter(), self._tracked.position
         slot, *spare = self._free_slots(self._link.held_slots())
+        self._tracked.notice_drift()
         self._capturer.capture(self._tracked.state(), self._tracked.replicated_ids(), slot)
         stall = time.perf_counter() - began
         id = SnapshotId(self._link.welcome.generation, position.boundary, position.step)

@@ -88,7 +88,7 @@ class Job:
         """Save these objects with every snapshot, and restore them now if there is a past. Collective.
 
         Each is anything with `state_dict` and `load_state_dict`, a collection of such things, or a dict,
-        list, dataclass, Namespace, tensor, array or `torch.Generator`, which is restored in place.
+        list, dataclass, Namespace, tensor, array or random number generator, which is restored in place.
         """
         self._tracked.add(objects)
 
@@ -131,7 +131,10 @@ class Job:
             if self._reporter.has_values:
                 self._reporter.progressed(self.step, self._loops.current, last=True)
             # Names asked for in a step that never reached its boundary would go to the wrong state.
-            self._link.close(sorted(self._boundaries.requested_names) if self._boundaries.at_rest else [])
+            names = sorted(self._boundaries.requested_names) if self._boundaries.at_rest else []
+            for name in names:
+                self._link.emit(Notice(f"no boundary follows job.save({name!r}), so it names the last loop's end"))
+            self._link.close(names)
             self._group.close()
 
 

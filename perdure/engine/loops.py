@@ -2,7 +2,8 @@
 
 import dis
 import inspect
-from collections.abc import Generator, Iterator
+import weakref
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from perdure.engine.boundaries import Boundaries
@@ -27,6 +28,7 @@ class Loops:
         self._entered: set[str] = set()
         self._passes_entered: set[str] = set()
         self._cut_short = False
+        self._last_pass: Callable[[], Generator[Any, None, bool] | None] = lambda: None
 
     def epochs(self, count: int, name: str) -> Iterator[int]:
         if self._epoch_count is not None:
@@ -48,7 +50,9 @@ class Loops:
         if self._epoch_count is not None:
             if total is not None:
                 raise UsageError("job.steps(total=...) crosses epochs by itself; use it without job.epochs")
-            yield from self._pass(loader, name, None)
+            batches = self._pass(loader, name, None)
+            self._last_pass = weakref.ref(batches)
+            yield from batches
         elif self._enter(name):
             if self._resumes_in_a_pass() or self._has_work(self._steps_left(total)):
                 yield from self._run(name, self._each_step(loader, total, name))
@@ -67,6 +71,7 @@ class Loops:
         if self._tracked.replaying and name != position.loop:
             if name in position.loops:
                 self.current = position.loops[name]
+                self._tracked.mark_rngs(f"after {name}")
                 return False
             if not position.loop_ended:
                 raise UsageError(f"the run was saved in the loop {position.loop!r}, but the script begins {name!r}")
@@ -96,11 +101,13 @@ class Loops:
             yield from items
         except GeneratorExit:
             self.current.broken = position.loop_ended = True
+            self._tracked.mark_rngs(f"after {name}")
             if _left_by_break() and not self._tracked.replaying:
                 self._cross(Boundary.END, may_exit=False)  # Python would swallow SystemExit here
             raise
         else:
             position.loop_ended = True
+            self._tracked.mark_rngs(f"after {name}")
             self._cross(Boundary.END)
         finally:
             self._epoch_count = None
@@ -112,8 +119,10 @@ class Loops:
         if not mid_epoch:
             self._tracked.arrive()
         while True:
-            self._tracked.begin_epoch()
+            self._tracked.mark_rngs("epoch")
             yield loop.epoch
+            if abandoned := self._last_pass():  # left by `break`, but kept alive by a wrapper that the script holds
+                abandoned.close()
             if self._tracked.replaying:
                 raise UsageError(f"the run was saved in job.steps(name={loop.open_pass!r}), which the script skipped")
             if self._cut_short:
@@ -176,7 +185,7 @@ class Loops:
             finally:
                 self.feed = None
             self._count_step(name)
-            self._cross(Boundary.STEP)
+            self._cross(Boundary.STEP, epoch_ending=self._epoch_count is not None and loop.passes[name] == length)
         self._cut_short = position.stopped and loop.passes[name] != length
         return loop.passes[name] == length
 
@@ -194,8 +203,8 @@ class Loops:
             return None
         return step + length * ((self._epoch_count or 1) - loop.epoch) - sum(loop.passes.values())
 
-    def _cross(self, boundary: Boundary, *, may_exit: bool = True) -> None:
-        agreed = self._boundaries.meet(boundary, may_exit=may_exit)
+    def _cross(self, boundary: Boundary, *, may_exit: bool = True, epoch_ending: bool = False) -> None:
+        agreed = self._boundaries.meet(boundary, may_exit=may_exit, epoch_ending=epoch_ending)
         self._reporter.progressed(self._position.step, self.current)
         self._boundaries.cross(boundary, agreed)
 

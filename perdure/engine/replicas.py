@@ -1,7 +1,7 @@
 """Keeping data-parallel replicas exact: DDP's hidden state, and the check that replicas are replicas."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 import xxhash
@@ -14,12 +14,15 @@ from perdure.engine import rng
 from perdure.engine.group import Group
 from perdure.errors import UsageError
 
+_SAMPLES = 64
+
 
 class Wrappers:
     """Every DDP wrapper in the process, since a script may well track the bare model inside one."""
 
     def __init__(self) -> None:
         self._known: list[weakref.ref[DistributedDataParallel]] = []
+        self._bucket_views: dict[torch.Tensor, torch.Tensor] = {}  # by parameter
         register_module_module_registration_hook(lambda parent, _name, _child: self._note(parent))
 
     def look_inside(self, model: nn.Module) -> None:
@@ -30,18 +33,29 @@ class Wrappers:
     def settle(self) -> None:
         for wrapper in self._alive():
             with rng.preserved():  # the script's gradient hooks run
-                torch_private.settle_buckets(wrapper)
+                self._bucket_views |= torch_private.settle_buckets(wrapper)
+
+    def synchronised_ids(self) -> set[int]:
+        return {id(parameter) for wrapper in self._alive() for parameter in wrapper.parameters()}
 
     def ignored_parameters(self) -> list[nn.Parameter]:
         return [p for wrapper in self._alive() for p in torch_private.parameters_ddp_ignores(wrapper)]
 
-    def state(self) -> list[bool]:
-        """Whether each will broadcast buffers at its next forward pass, which one under `no_grad` turns off."""
-        return [wrapper.require_forward_param_sync for wrapper in self._alive()]
+    def state(self) -> dict[str, list[bool]]:
+        return {
+            # A forward pass under `no_grad` turns off the next one's broadcast of the buffers.
+            "will_broadcast": [wrapper.require_forward_param_sync for wrapper in self._alive()],
+            # DDP divides a gradient that lies in its bucket, and multiplies one that does not. They round differently.
+            "in_bucket": [p.grad is not None and p.grad.is_set_to(view) for p, view in self._bucket_views.items()],
+        }
 
-    def restore(self, saved: list[bool]) -> None:
-        for wrapper, will_broadcast in zip(self._alive(), saved, strict=False):
+    def restore(self, saved: dict[str, list[bool]]) -> None:
+        """Call this after the gradients are restored."""
+        for wrapper, will_broadcast in zip(self._alive(), saved["will_broadcast"], strict=False):
             wrapper.require_forward_param_sync = will_broadcast
+        for (parameter, view), in_bucket in zip(self._bucket_views.items(), saved["in_bucket"], strict=False):
+            if in_bucket and parameter.grad is not None:
+                parameter.grad = view.copy_(parameter.grad)
 
     def _alive(self) -> list[DistributedDataParallel]:
         return [wrapper for reference in self._known if (wrapper := reference()) is not None]
@@ -68,6 +82,19 @@ def check_replicated(group: Group, name: str, parameters: Mapping[str, torch.Ten
                     f"{name}.{key} differs between rank 0 and rank {rank}; wrap the model in DDP or broadcast it "
                     f"before track, or declare it with track({name}=perdure.PerRank({name}))"
                 )
+
+
+def drifted(group: Group, modules: Sequence[Sequence[torch.Tensor]]) -> list[bool]:
+    """Whether each module's parameters differ between ranks, going by a few elements of each. Collective."""
+    digests = [xxhash.xxh32_intdigest(repr(_fingerprint(_sample(parameters))).encode()) for parameters in modules]
+    extremes = group.maximum([*digests, *(-digest for digest in digests)])
+    return [extremes[index] != -extremes[len(digests) + index] for index in range(len(digests))]
+
+
+def _sample(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
+    plain = [p.detach().reshape(-1) for p in parameters if type(p) is nn.Parameter and not (p.is_meta or p.is_sparse)]
+    samples = [flat[:: len(flat) // _SAMPLES + 1].contiguous().view(torch.uint8).to(plain[0].device) for flat in plain]
+    return torch.cat(samples) if samples else torch.empty(0)
 
 
 def _fingerprint(tensor: torch.Tensor) -> int:

@@ -31,7 +31,7 @@ class Ballot(NamedTuple):
     named: int
     checkpoint_due: int
     snapshot_not_due: int
-    accumulating: int
+    awkward: int  # a snapshot should wait if it can
     writer_busy: int
     no_free_slot: int
 
@@ -46,7 +46,7 @@ class Action(enum.Enum):
 def decide(boundary: Boundary, agreed: Ballot) -> Action:
     if boundary is Boundary.END or agreed.signal_and_rank or agreed.named:
         return Action.CHECKPOINT
-    if boundary is Boundary.ENTRY or agreed.accumulating:
+    if boundary is Boundary.ENTRY or agreed.awkward:
         return Action.NOTHING
     if agreed.checkpoint_due and not agreed.writer_busy:
         return Action.CHECKPOINT

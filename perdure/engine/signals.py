@@ -1,8 +1,10 @@
 """Stop signals inside a worker: put off until the next boundary, and kept from its loader workers."""
 
+import functools
 import multiprocessing
 import os
 import signal
+import subprocess
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -63,8 +65,26 @@ class ShieldedInit:
     def __call__(self, worker_id: int) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         threading.Thread(target=_exit_when_the_parent_says, daemon=True).start()
+        _spare_subprocesses()
         if self._then:
             self._then(worker_id)
+
+
+def _spare_subprocesses() -> None:
+    """A program that a dataset starts would inherit the blocked signals, and could then never be terminated."""
+    start = subprocess.Popen.__init__
+
+    @functools.wraps(start)
+    def start_unblocked(*arguments: Any, **options: Any) -> None:
+        before = signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        try:
+            start(*arguments, **options)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)  # for that moment; unlike a mask, a handler does not survive exec
+    subprocess.Popen.__init__ = start_unblocked  # type: ignore[method-assign]
 
 
 def _exit_when_the_parent_says() -> None:

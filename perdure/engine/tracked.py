@@ -12,7 +12,7 @@ from perdure.engine.feeds import Feed, FeedState
 from perdure.engine.gradients import Gradients
 from perdure.engine.group import Group
 from perdure.engine.position import Position
-from perdure.engine.replicas import Wrappers, check_replicated
+from perdure.engine.replicas import Wrappers, check_replicated, drifted
 from perdure.errors import UsageError
 from perdure.events import Emit, Notice, Resumed, printable
 from perdure.state.saved import SavedState
@@ -38,11 +38,11 @@ class Tracked:
         self._objects: dict[str, adapters.Stateful] = {}
         self._unclaimed: dict[str, Any] = {}
         self._replicated: dict[int, torch.Tensor] = {}
-        self._model_memory: set[int] = set()
+        self._models = adapters.Models()
         self._feeds: dict[str, Feed] = {}
         self._saved_feeds: dict[str, FeedState] = saved.load(_OURS + "feeds") if saved else {}
         self._settings: dict[str, dict[str, str]] = saved.load(_OURS + "settings") if saved else {}
-        self._rng_at_epoch: dict[str, Any] | None = saved.load(_OURS + "rng_at_epoch") if saved else None
+        self._rng_marks: dict[str, dict[str, Any]] = saved.load(_OURS + "rng_marks") if saved else {}
 
     @property
     def replaying(self) -> bool:
@@ -53,7 +53,7 @@ class Tracked:
         added = []
         for name, target in objects.items():
             per_rank = isinstance(target, PerRank)
-            for adapter in adapters.adapt(name, target.target if per_rank else target, self._model_memory):
+            for adapter in adapters.adapt(name, target.target if per_rank else target, self._models):
                 if self._is_new(adapter):
                     added.append((adapter, per_rank))
         added.sort(key=lambda entry: not isinstance(entry[0], adapters.Module))  # their misfits say the most
@@ -69,7 +69,7 @@ class Tracked:
             if adapter.name in self._unclaimed:
                 adapter.restore(self._unclaimed.pop(adapter.name))
             elif self._saved and adapter.name in self._saved:
-                self._restore(adapter, self._saved)
+                adapter.restore_early(_read(adapter, self._saved))
             elif self._saved:
                 self._emit(Notice(f"{adapter.name} is not in the saved state, and starts as the script made it"))
 
@@ -79,12 +79,37 @@ class Tracked:
     def take_saved_feed(self, key: str) -> FeedState | None:
         return self._saved_feeds.pop(key, None)
 
-    def begin_epoch(self) -> None:
-        """Code atop an epoch runs again after a resume, and must draw the numbers that it drew before."""
+    def mark_rngs(self, place: str) -> None:
+        """The code after `place` runs again after a resume, and must draw the numbers that it drew before."""
+        generators = [adapter for adapter in self._objects.values() if isinstance(adapter, adapters.Generator)]
         if not self.replaying:
-            self._rng_at_epoch = rng.get_state(self._group.device)
-        elif self._rng_at_epoch:
-            rng.set_state(self._rng_at_epoch, self._group.device)
+            tracked = {generator.name: generator.state() for generator in generators}
+            self._rng_marks[place] = {"global": rng.get_state(self._group.device), "tracked": tracked}
+        elif mark := self._rng_marks.get(place):
+            rng.set_state(mark["global"], self._group.device)
+            for generator in generators:
+                if generator.name in mark["tracked"]:
+                    generator.restore(mark["tracked"][generator.name])
+
+    def notice_drift(self) -> None:
+        """Keep per rank from now on any module that DDP does not hold together and that has come apart. Collective."""
+        if self._group.size == 1:
+            return
+        synchronised = self.wrappers.synchronised_ids()
+        loose = {
+            module.name: parameters
+            for module in self._modules()
+            if (
+                parameters := [
+                    p for _, p in module.parameters if id(p) in self._replicated and id(p) not in synchronised
+                ]
+            )
+        }
+        for name, apart in zip(loose, drifted(self._group, list(loose.values())) if loose else (), strict=True):
+            if apart:
+                self._emit(Notice(f"{name} has come to differ between ranks, so each rank saves the whole of its own"))
+                for parameter in loose[name]:
+                    self._replicated.pop(id(parameter), None)
 
     def arrive(self) -> None:
         """The script is at the point of capture. Undo whatever it did on the way here."""
@@ -94,7 +119,7 @@ class Tracked:
         modes = saved.load(_OURS + "modes")
         for name in saved:
             if adapter := self._objects.get(name):
-                self._restore(adapter, saved)
+                adapter.restore(_read(adapter, saved))
                 if isinstance(adapter, adapters.Module):
                     adapter.restore_modes(modes.get(name, {}))
             elif not name.startswith(_OURS):
@@ -112,14 +137,13 @@ class Tracked:
         self._emit(Resumed(source.id.step, source.tier, None))
 
     def state(self) -> dict[str, Any]:
-        modules = (adapter for adapter in self._objects.values() if isinstance(adapter, adapters.Module))
         ours = {
             "position": msgspec.to_builtins(self.position),
             "rng": rng.get_state(self._group.device),
-            "rng_at_epoch": self._rng_at_epoch,
+            "rng_marks": self._rng_marks,
             "feeds": {key: feed.state() for key, feed in self._feeds.items()} | self._saved_feeds,
             "gradients": self.gradients.state(),
-            "modes": {module.name: module.changed_modes() for module in modules},
+            "modes": {module.name: module.changed_modes() for module in self._modules()},
             "ddp": self.wrappers.state(),
             "settings": self._settings,
         }
@@ -138,6 +162,9 @@ class Tracked:
                         ids.update(id(value) for value in state.values() if isinstance(value, torch.Tensor))
         return ids
 
+    def _modules(self) -> list[adapters.Module]:
+        return [adapter for adapter in self._objects.values() if isinstance(adapter, adapters.Module)]
+
     def _is_new(self, adapter: adapters.Stateful) -> bool:
         known = self._objects.get(adapter.name)
         if known and known.target is not adapter.target:
@@ -148,8 +175,7 @@ class Tracked:
 
     def _add_module(self, module: adapters.Module, per_rank: bool) -> None:
         self.wrappers.look_inside(module.target)
-        tensors = (*module.target.parameters(), *module.target.buffers())
-        self._model_memory.update(t.data_ptr() for t in tensors if type(t) in (torch.Tensor, torch.nn.Parameter))
+        self._models.add(module)
         if per_rank:
             return
         ignored = set(map(id, self.wrappers.ignored_parameters()))
@@ -158,10 +184,6 @@ class Tracked:
         if not (module.name in self._unclaimed or (self._saved and module.name in self._saved)):
             check_replicated(self._group, module.name, parameters)
 
-    def _restore(self, adapter: adapters.Stateful, saved: SavedState) -> None:
-        copies_at_once = isinstance(adapter, adapters.Module) and not adapter.has_extra_state()
-        adapter.restore(saved.borrow(adapter.name) if copies_at_once else saved.load(adapter.name))
-
     def _compare_settings(self, adapter: adapters.Stateful) -> None:
         now = adapter.settings()
         first = self._settings.setdefault(adapter.name, now)
@@ -169,3 +191,8 @@ class Tracked:
             if first.get(key, now[key]) != now[key]:
                 change = f"{adapter.name}'s {key} began as {first[key]} and is now set to {now[key]}"
                 self._emit(Notice(printable(f"{change}; the saved state wins")))
+
+
+def _read(adapter: adapters.Stateful, saved: SavedState) -> Any:
+    copies_at_once = isinstance(adapter, adapters.Module) and not adapter.has_extra_state()
+    return saved.borrow(adapter.name) if copies_at_once else saved.load(adapter.name)
