@@ -9,8 +9,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-Tier = Literal["memory", "storage"]
-Cause = Literal["signal", "exception", "exit", "connection", "refusal", "debugger"]
+Tier = Literal["memory", "peers", "storage"]
+Cause = Literal["signal", "exception", "exit", "connection", "refusal", "debugger", "host"]
 Outcome = Literal["finished", "stopped", "gave up", "refused"]
 
 
@@ -29,6 +29,24 @@ class GenerationStarted(_Event, frozen=True):
     generation: int
     pids: list[int]
     warm: bool
+    hosts: int
+    world_size: int
+    restarts: int
+
+
+class Regrouped(_Event, frozen=True):
+    hosts: int
+    world_size: int
+    joined: list[str]
+    left: list[str]
+
+
+class Waiting(_Event, frozen=True):
+    reason: str
+
+
+class RendezvousChanged(_Event, frozen=True):
+    problem: str | None  # None once it answers again
 
 
 class LoopStarted(_Event, frozen=True):
@@ -57,6 +75,14 @@ class SnapshotTaken(_Event, frozen=True):
 
 class SnapshotSkipped(_Event, frozen=True):
     step: int
+
+
+class SnapshotCopied(_Event, frozen=True):
+    """A peer now holds this host's per-rank state."""
+
+    step: int
+    size: int
+    seconds: float
 
 
 class CheckpointWritten(_Event, frozen=True):
@@ -108,11 +134,15 @@ class Notice(_Event, frozen=True):
 Event = (
     RunStarted
     | GenerationStarted
+    | Regrouped
+    | Waiting
+    | RendezvousChanged
     | LoopStarted
     | Progressed
     | LoopEnded
     | SnapshotTaken
     | SnapshotSkipped
+    | SnapshotCopied
     | CheckpointWritten
     | CheckpointFailed
     | WorkerFailed

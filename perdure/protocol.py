@@ -8,7 +8,7 @@ from msgspec import Struct
 from perdure.cadence import Cadence
 from perdure.channel import Channel
 from perdure.events import Cause, Event
-from perdure.state.snapshot import Share, Source
+from perdure.state.snapshot import Share, SnapshotId, Source
 
 ADDRESS_VARIABLE = "PERDURE_WORKER_SOCKET"
 
@@ -34,7 +34,8 @@ class Welcome(_Message, frozen=True):
     checkpoint_step: int
     checkpoint_age: float = 0.0
     held_slots: list[int] = []
-    newest_slot: int | None = None
+    restored_slot: int | None = None  # where the source lies, if in one of this rank's slots
+    has_peers: bool = False
 
 
 class Refused(_Message, frozen=True):
@@ -43,6 +44,12 @@ class Refused(_Message, frozen=True):
 
 class Published(_Message, frozen=True):
     event: Event
+
+
+class Overwriting(_Message, frozen=True):
+    """Whatever snapshot lay in this slot is about to be destroyed."""
+
+    slot: int
 
 
 class Stored(_Message, frozen=True):
@@ -57,6 +64,16 @@ class Released(_Message, frozen=True):
     slot: int
 
 
+class Copy(_Message, frozen=True):
+    """The rank keeps this snapshot as the next anchor, and waits to hear that a peer has it."""
+
+    id: SnapshotId
+
+
+class Copied(_Message, frozen=True):
+    pass
+
+
 class NameNewest(_Message, frozen=True):
     """`job.save` was called after the last boundary."""
 
@@ -64,7 +81,7 @@ class NameNewest(_Message, frozen=True):
 
 
 class Stop(_Message, frozen=True):
-    """Save at the next boundary and exit."""
+    """Save at the next boundary and exit. With no signal it is to let a host in, and a snapshot is enough."""
 
     signal: int
 
@@ -94,8 +111,8 @@ class Unfit(_Message, frozen=True):
     variables: dict[str, str | None] = {}
 
 
-ToDaemon = Hello | Published | Stored | NameNewest | Stopped | Crashed | Debugging | Unfit
-ToWorker = Welcome | Refused | Released | Stop
+ToDaemon = Hello | Published | Overwriting | Stored | Copy | NameNewest | Stopped | Crashed | Debugging | Unfit
+ToWorker = Welcome | Refused | Released | Copied | Stop
 
 
 def connect_to_daemon() -> Channel[ToWorker]:

@@ -1,11 +1,10 @@
 """A run directory: its identity, its lock, and the record of how it was last launched."""
 
-import fcntl
 import os
 import secrets
-import socket
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -16,6 +15,7 @@ from msgspec import Struct
 from perdure.errors import UsageError
 from perdure.events import printable
 from perdure.files import write_atomically
+from perdure.job_lock import JobLock
 
 FORMAT_VERSION = 1
 
@@ -104,25 +104,25 @@ def read_record(run_dir: Path) -> Record | None:
 class RunDir:
     """A run directory that this process has locked."""
 
-    def __init__(self, path: Path, launch: Launch, *, fresh: bool = False) -> None:
+    _record: Record
+    _stored: Record | None
+
+    def __init__(self, path: Path, launch: Launch, *, fresh: bool = False, job: str | None = None) -> None:
+        """Processes that give the same `job` share the directory. `fresh` counts only for the first of them."""
         self.path = path.absolute()
         self.checkpoints = self.path / "checkpoints"
-        self.journal = self.path / "events.jsonl"
         self.logs = self.path / "logs"
         self.notices: list[str] = []
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = self._take_lock()
-            if fresh:
-                self._move_old_run_aside()
-            self._stored = read_record(self.path)
-            if self._stored is None:
-                self._record = Record(FORMAT_VERSION, secrets.token_hex(6), launch)
-                self.remember_launch()
-            else:
-                self._record = Record(FORMAT_VERSION, self._stored.run_id, launch.continuing(self._stored.launch))
-                if changes := launch.changes_since(self._stored.launch):
-                    self.notices.append(f"changed since the last start: {', '.join(changes)}")
+            self._lock = JobLock(self.path / "lock", job)
+            with ExitStack() as on_failure:
+                on_failure.callback(self.close)
+                if fresh and self._lock.first:
+                    self._move_old_run_aside()
+                self._open_record(launch)
+                on_failure.pop_all()
+            self._lock.admit_others()
         except OSError as error:
             raise UsageError(f"cannot use {self.path} as the run directory: {error.strerror}") from None
         self.run_id = self._record.run_id
@@ -134,20 +134,31 @@ class RunDir:
             self._stored = self._record
 
     def close(self) -> None:
-        os.close(self._lock)
+        self._lock.close()
 
-    def _take_lock(self) -> int:
-        # A POSIX lock, unlike flock, works over NFS and is not kept alive by forked children.
-        lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+    def journal(self, host_id: str | None) -> Path:
+        """Hosts keep a journal each, for appends to one file do not mix well over NFS."""
+        return self.path / "events" / f"{host_id}.jsonl" if host_id else self.path / "events.jsonl"
+
+    def start_journal(self, host_id: str) -> Path:
+        """That it exists tells the other hosts that they share the directory with this one."""
+        path = self.journal(host_id)
         try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            holder = os.read(lock, 300).decode(errors="replace") or "unknown process"
-            os.close(lock)
-            raise UsageError(f"{self.path} is in use by another job ({holder})") from None
-        os.ftruncate(lock, 0)
-        os.write(lock, f"process {os.getpid()} on {socket.gethostname()}".encode())
-        return lock
+            path.parent.mkdir(exist_ok=True)
+            path.touch()
+        except OSError as error:
+            raise UsageError(f"cannot write in {path.parent}: {error.strerror}") from None
+        return path
+
+    def _open_record(self, launch: Launch) -> None:
+        self._stored = read_record(self.path)
+        if self._stored is None:
+            self._record = Record(FORMAT_VERSION, secrets.token_hex(6), launch)
+            self.remember_launch()
+        else:
+            self._record = Record(FORMAT_VERSION, self._stored.run_id, launch.continuing(self._stored.launch))
+            if changes := launch.changes_since(self._stored.launch):
+                self.notices.append(f"changed since the last start: {', '.join(changes)}")
 
     def _move_old_run_aside(self) -> None:
         """The directory itself stays, for it may be a mount point or somebody's working directory."""
@@ -156,7 +167,8 @@ class RunDir:
         aside = self.path / "replaced" / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         old = [entry for entry in self.path.iterdir() if entry.name not in ("lock", "replaced")]
         if Path.cwd().is_relative_to(self.path.resolve()):  # the script and its data live here too
-            old = [entry for entry in old if entry.name in ("run.json", "checkpoints", "events.jsonl", "logs")]
+            ours = ("run.json", "checkpoints", "events.jsonl", "events", "logs")
+            old = [entry for entry in old if entry.name in ours]
         aside.mkdir(parents=True)
         for entry in old:
             entry.rename(aside / entry.name)

@@ -26,16 +26,16 @@ def test_the_first_cause_is_named_in_whatever_order_the_news_comes(code, crash, 
 
 
 @pytest.mark.parametrize(
-    ("history", "gives_up"),
+    ("history", "max_restarts", "gives_up"),
     [
-        (History(restarts=900, failures_without_progress=2, max_restarts=None), False),
-        (History(restarts=2, failures_without_progress=3, max_restarts=None), True),
-        (History(restarts=4, failures_without_progress=5, max_restarts=5), False),
-        (History(restarts=5, failures_without_progress=1, max_restarts=5), True),
+        (History(restarts=900, failures_without_progress=2), None, False),
+        (History(restarts=2, failures_without_progress=3), None, True),
+        (History(restarts=4, failures_without_progress=5), 5, False),
+        (History(restarts=5, failures_without_progress=1), 5, True),
     ],
 )
-def test_the_restart_policy(history, gives_up):
-    assert (decide(history, KILLED) is not None) == gives_up
+def test_the_restart_policy(history, max_restarts, gives_up):
+    assert (decide(history, KILLED, max_restarts) is not None) == gives_up
 
 
 @pytest.mark.parametrize(
@@ -47,6 +47,8 @@ def test_the_restart_policy(history, gives_up):
         ({"checkpoint_due": 1, "awkward": 1}, Action.NOTHING),
         ({"signal_and_rank": 1, "awkward": 1}, Action.CHECKPOINT),
         ({"no_free_slot": 1}, Action.SKIP),
+        ({"regroup": 1, "snapshot_not_due": 1}, Action.SNAPSHOT),
+        ({"regroup": 1, "awkward": 1}, Action.NOTHING),
     ],
 )
 def test_what_the_ranks_votes_mean(votes, action):

@@ -70,7 +70,7 @@ def test_workers_that_reach_no_boundary_are_killed_and_their_last_snapshot_saved
         run.wait_for_output("saving and stopping")
         run.process.send_signal(signal.SIGINT)
     run.finish(130)
-    assert host.checkpoint_steps() == [7]
+    assert host.checkpoint_steps() == [6]  # an epoch's last step is saved together with the validation after it
 
 
 def test_a_script_whose_own_handler_exits_with_0_is_still_reported_as_stopped(host):

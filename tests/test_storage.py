@@ -16,9 +16,11 @@ from safetensors.torch import load_file
 from perdure.errors import UsageError
 from perdure.state.capture import Capturer
 from perdure.state.checkpoints import Checkpoints, worth_keeping
+from perdure.state.excerpt import excerpt
 from perdure.state.layout import DTYPE_CODES, Chunk, Spec, slice_of
 from perdure.state.saved import SavedState
-from perdure.state.snapshot import Slot, SnapshotId
+from perdure.state.scribe import Scribe
+from perdure.state.snapshot import Descriptor, Files, Part, Slot, SnapshotId
 from tests.support.launch import CLASSIFIER, TESTS
 
 shapes = st.lists(st.integers(0, 4), max_size=3)
@@ -58,14 +60,23 @@ def plain(value):
     return repr(value)
 
 
-def store(root, state, step=1, replicated=(), ranks=1, names=()):
-    slots = {rank: Slot(os.memfd_create("replicated"), os.memfd_create("own")) for rank in range(ranks)}
-    for rank, slot in slots.items():
-        Capturer([slot], rank, ranks).capture(state, {id(tensor) for tensor in replicated}, 0)
-    checkpoint = Checkpoints(root).write(SnapshotId(0, step, step), slots, ranks, names)
-    for slot in slots.values():
-        for descriptor in slot:
-            os.close(descriptor)
+def capture(state, snapshot_id, replicated=(), ranks=range(1), world_size=1, names=()):
+    """What a host with `ranks` has of a snapshot."""
+    slots = [Slot(Descriptor(os.memfd_create("replicated")), Descriptor(os.memfd_create("own"))) for _ in ranks]
+    for index, slot in enumerate(slots):
+        Capturer([slot], index, len(slots)).capture(state, {id(tensor) for tensor in replicated}, 0)
+    own = {rank: slot.own for rank, slot in zip(ranks, slots, strict=True)}
+    return Files(snapshot_id, world_size, names, [slot.replicated for slot in slots], own)
+
+
+def write(root, files, part):
+    return Checkpoints(root).write(files, part, excerpt(files.replicated, part))
+
+
+def store(root, state, step=1, replicated=(), ranks=1, names=(), generation=0):
+    files = capture(state, SnapshotId(generation, step, step), replicated, range(ranks), ranks, names)
+    checkpoint = write(root, files, Part(0, 1))
+    Checkpoints(root).tidy(files.id)
     return checkpoint
 
 
@@ -93,7 +104,41 @@ def test_slices_are_even_to_within_a_row(sizes, count):
 def test_a_checkpoint_is_plain_safetensors_under_the_models_own_keys(tmp_path):
     weight = torch.arange(6.0).view(2, 3)
     checkpoint = store(tmp_path, {"model": {"head.weight": weight}}, replicated=[weight])
-    assert torch.equal(load_file(checkpoint.folder / "replicated-00000.safetensors")["model/head.weight"], weight)
+    stored = load_file(checkpoint.folder / "replicated-00000-of-00001.safetensors")
+    assert torch.equal(stored["model/head.weight"], weight)
+
+
+@given(st.lists(tensors(), max_size=5), st.lists(st.integers(1, 3), min_size=1, max_size=4), st.randoms())
+def test_hosts_of_any_sizes_write_a_part_each_and_the_last_commits(tmp_path_factory, common, sizes, random):
+    root = tmp_path_factory.mktemp("parts")
+    results = []
+    for seat in random.sample(range(len(sizes)), len(sizes)):
+        ranks = range(sum(sizes[:seat]), sum(sizes[: seat + 1]))
+        files = capture({"common": common}, SnapshotId(0, 1, 1), common, ranks, sum(sizes))
+        results.append(write(root, files, Part(seat, len(sizes))))
+    assert results[:-1] == [None] * (len(sizes) - 1)
+    assert plain(load(results[-1], "common")) == plain(common)
+    stored = [load_file(results[-1].folder / file.name) for file in results[-1].manifest.replicated]
+    assert sum(tensor.nbytes for file in stored for tensor in file.values()) <= sum(t.nbytes for t in common)
+    shutil.rmtree(root)
+
+
+def test_what_a_stale_group_writes_is_never_chosen_and_it_deletes_nothing(tmp_path):
+    kept = [store(tmp_path, {}, step) for step in (1, 2, 3)]
+    Checkpoints(tmp_path).lineage.record(1, kept[-1].manifest.id)
+    for step in (4, 5, 6, 7):
+        store(tmp_path, {}, step, names=["best"])
+    assert Checkpoints(tmp_path).newest_good(pytest.fail) == kept[-1]
+    assert all(checkpoint.folder.exists() for checkpoint in kept) and not (tmp_path / "best").exists()
+    assert store(tmp_path, {}, 4, generation=1) == Checkpoints(tmp_path).newest_good(pytest.fail)
+
+
+@pytest.mark.parametrize("current", [True, False])
+def test_only_a_group_that_knows_itself_current_deletes_checkpoints(tmp_path, current):
+    scribe = Scribe(Checkpoints(tmp_path), lambda event: None, lambda: current)
+    for step in range(5):
+        assert scribe.write(capture({}, SnapshotId(0, step, step)), Part(0, 1)).result()
+    assert len(list(tmp_path.glob("step-*"))) == (3 if current else 5)
 
 
 def test_a_stored_class_name_imports_nothing(tmp_path):

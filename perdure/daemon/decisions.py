@@ -4,6 +4,8 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from perdure.events import Cause, Outcome
 from perdure.monitoring.narrator import plural
 from perdure.protocol import Crashed
@@ -11,8 +13,7 @@ from perdure.protocol import Crashed
 PATIENCE = 3
 
 
-@dataclass(frozen=True)
-class Ending:
+class Ending(Struct, frozen=True):
     """How one worker ended by itself, before the daemon killed the rest."""
 
     rank: int
@@ -31,7 +32,8 @@ class Failure:
     bystanders: int = 0
 
     def summary(self, host: str, step: int | None) -> str:
-        text = f"rank {self.rank} on {host} {self.what}" + (f" at step {step:,}" if step is not None else "")
+        who = f"{host}, the host of rank {self.rank}," if self.cause == "host" else f"rank {self.rank} on {host}"
+        text = f"{who} {self.what}" + (f" at step {step:,}" if step is not None else "")
         if self.detail:
             text += f": {self.detail[:300]}"
         if self.bystanders:
@@ -55,6 +57,8 @@ def first_cause(endings: Sequence[Ending]) -> Failure:
     if crash := culprit.crash:
         if crash.cause in ("refusal", "debugger"):
             return Failure(rank, crash.cause, "stopped", crash.error)
+        if crash.cause == "signal":
+            return Failure(rank, crash.cause, crash.error, bystanders=count)
         kind, _, message = crash.error.partition(": ")
         return Failure(rank, crash.cause, f"raised {kind}", message, crash.traceback, count)
     if (code := culprit.exit_code or 0) < 0:
@@ -67,28 +71,32 @@ def signal_name(number: int) -> str:
     return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
 
 
-@dataclass(frozen=True)
-class History:
-    restarts: int
-    failures_without_progress: int  # this one included
-    max_restarts: int | None
+class History(Struct, frozen=True):
+    restarts: int = 0
+    failures_without_progress: int = 0
+    step: int = 0  # of the newest snapshot at the last failure
+
+    def after_failure(self, step: int) -> "History":
+        return History(self.restarts, 1 if step > self.step else self.failures_without_progress + 1, step)
+
+    def after_restart(self) -> "History":
+        return History(self.restarts + 1, self.failures_without_progress, self.step)
 
 
-@dataclass(frozen=True)
-class End:
+class End(Struct, frozen=True):
     outcome: Outcome
     summary: str
 
 
-def decide(history: History, failure: Failure) -> End | None:
-    """How the run ends after `failure`, or None to restart it."""
+def decide(history: History, failure: Failure, max_restarts: int | None) -> End | None:
+    """How the run ends after `failure`, which `history` includes, or None to restart it."""
     if failure.cause == "refusal":
         return End("refused", failure.detail)
     if failure.cause == "debugger":
         return End("gave up", f"{failure.detail} on rank {failure.rank}, which is not retried")
-    if history.max_restarts is not None:
-        if history.restarts >= history.max_restarts:
-            return End("gave up", f"giving up: --max-restarts is {history.max_restarts}")
+    if max_restarts is not None:
+        if history.restarts >= max_restarts:
+            return End("gave up", f"giving up: --max-restarts is {max_restarts}")
     elif history.failures_without_progress >= PATIENCE:
         return End("gave up", f"giving up after {PATIENCE} failures in a row without progress")
     return None

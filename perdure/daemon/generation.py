@@ -1,35 +1,59 @@
-"""One formation of the group: its workers from their start to their end."""
+"""One host's workers in one generation: what they have said, and what can be done to them."""
 
+import asyncio
 import os
 import signal
+import time
 from collections.abc import Callable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from perdure import events
-from perdure.daemon.decisions import Failure, first_cause, is_consequence, signal_name
+from perdure.daemon.decisions import Ending, first_cause, is_consequence
 from perdure.daemon.launcher import Launcher
+from perdure.daemon.rendezvous.records import Plan
 from perdure.daemon.spawner import Spawner
 from perdure.daemon.vault import Vault
 from perdure.daemon.waiting import Waiter
 from perdure.daemon.worker import Worker
-from perdure.protocol import Hello, NameNewest, Published, Released, Stop, Stored, ToDaemon, Unfit
+from perdure.protocol import (
+    Copied,
+    Copy,
+    Crashed,
+    Hello,
+    NameNewest,
+    Overwriting,
+    Published,
+    Released,
+    Stop,
+    Stopped,
+    Stored,
+    ToDaemon,
+    Unfit,
+)
+from perdure.state.snapshot import SnapshotId
 
-_CAUSE_TIMEOUT = 2.0  # for the news of a death, once its bystanders have reported
 _CLEANUP_TIMEOUT = 5.0  # for a rank that raised to run its exit handlers
+_SNAPSHOT_TIMEOUT = 1.0  # for ranks to finish a snapshot that the failed one has finished
+_MAX_ERROR, _MAX_TRACEBACK = 2000, 1 << 15  # they go on the board
 
 
 class Generation:
-    def __init__(self, number: int, ranks: int, vault: Vault, waiter: Waiter, emit: events.Emit) -> None:
-        self.number = number
+    def __init__(self, plan: Plan, seat: int, vault: Vault, waiter: Waiter, emit: events.Emit) -> None:
+        self.ranks = plan.ranks_at(seat)
         self.step: int | None = None  # the furthest that was finished
         self.late_names: set[str] = set()
         self.in_loop = False
+        self.to_copy: asyncio.Queue[SnapshotId] = asyncio.Queue()
+        self._plan = plan
+        self._seat = seat
         self._vault = vault
         self._waiter = waiter
         self._emit = emit
         self._stop: Stop | None = None
-        self._workers = [Worker(rank, waiter, self._handle) for rank in range(ranks)]
-        vault.on_release = lambda rank, slot: self._workers[rank].send(Released(slot))
+        self._asking_for_a_copy = 0
+        self._workers = [Worker(rank, waiter, self._handle) for rank in self.ranks]
+        vault.on_release = lambda local_rank, slot: self._workers[local_rank].send(Released(slot))
 
     @property
     def unfit(self) -> Unfit | None:
@@ -44,56 +68,68 @@ class Generation:
         return any(worker.crash or worker.unfit or worker.exit_code for worker in self._workers)
 
     @property
+    def cause_is_here(self) -> bool:
+        """Whether a worker has ended for a reason other than the loss of a peer."""
+        return any(worker.ending and not is_consequence(worker.ending) for worker in self._workers)
+
+    @property
     def debugging(self) -> bool:
         return any(worker.debugging for worker in self._workers)
 
     @property
-    def stopped_in_step(self) -> bool:
-        """Whether the ranks agreed to stop at a boundary."""
-        return any(worker.stopped for worker in self._workers)
+    def uses_perdure(self) -> bool:
+        return any(worker.uses_perdure for worker in self._workers)
 
-    async def start(self, launcher: Launcher, spawner: Spawner, restarts: int) -> None:
-        workers = self._workers
-        requests = launcher.prepare(restarts, [worker.address for worker in workers], spawner.warm)
+    @property
+    def stopped(self) -> Stopped | None:
+        """The ranks' agreement to stop at a boundary, if they have made one."""
+        return next((worker.stopped for worker in self._workers if worker.stopped), None)
+
+    async def start(self, launcher: Launcher, spawner: Spawner) -> None:
+        plan, workers = self._plan, self._workers
+        requests = launcher.prepare(plan, self._seat, [worker.address for worker in workers], spawner.warm)
         for worker, request in zip(workers, requests, strict=True):
             spawner.spawn(request, worker.lifeline, worker.started, worker.exited)
             os.close(worker.lifeline)
         await self._waiter.until(lambda: all(worker.pid for worker in workers) or spawner.lost, 60)
-        self._emit(events.GenerationStarted(self.number, [worker.pid or 0 for worker in workers], spawner.warm))
+        pids, size = [worker.pid or 0 for worker in workers], (len(plan.seats), plan.world_size)
+        self._emit(events.GenerationStarted(plan.generation, pids, spawner.warm, *size, plan.history.restarts))
 
-    async def diagnose(self, launcher: Launcher) -> Failure:
-        """The first cause of the trouble. Call this before anything is killed, or all would look alike."""
-        workers = self._workers
-        if stopped := next((worker.stopped for worker in workers if worker.stopped), None):
-            await self._waiter.until(lambda: self.all_exited, _CLEANUP_TIMEOUT)
-            return Failure(stopped.rank, "signal", f"was sent {signal_name(stopped.signal)}")
+    def endings(self, launcher: Launcher) -> list[Ending]:
+        """Call this before anything is killed, or all would look alike."""
+        endings = [worker.ending for worker in self._workers if worker.ending]
+        for index, ending in enumerate(endings):
+            if ending.exit_code and not ending.crash:
+                endings[index] = replace(ending, crash=launcher.recorded_crash(self.ranks.index(ending.rank)))
+        return [_abridged(ending, ending.rank == first_cause(endings).rank) for ending in endings]
 
-        def cause_is_known() -> bool:
-            return any(w.ending and not is_consequence(w.ending) for w in workers) or self.all_exited
-
-        await self._waiter.until(cause_is_known, _CAUSE_TIMEOUT)
-        endings = [worker.ending for worker in workers if worker.ending]
-        return first_cause(
-            [replace(e, crash=launcher.recorded_crash(e.rank)) if e.exit_code and not e.crash else e for e in endings]
-        )
-
-    async def let_go(self, culprit: int, grace: float, interrupted: Callable[[], object]) -> None:
+    async def let_go(self, grace: float, interrupted: Callable[[], object]) -> None:
         """Before the kill, give time to those workers that can use it."""
-        crashed = self._workers[culprit]
+
+        def snapshot_is_settled() -> bool:
+            late = [self._workers[local_rank] for local_rank in self._vault.still_to_store()]
+            return not late or any(worker.ending for worker in late)
+
+        await self._waiter.until(snapshot_is_settled, _SNAPSHOT_TIMEOUT)
         # A script that does not use perdure may save on SIGTERM, as it would under torchrun.
-        patient = not any(worker.uses_perdure for worker in self._workers)
+        patient = not self.uses_perdure
         for worker in self._workers:
-            if worker is not crashed:
+            if not worker.ending or is_consequence(worker.ending):
                 worker.signal(signal.SIGTERM if patient else signal.SIGKILL)
         timeout = grace if patient else _CLEANUP_TIMEOUT
         await self._waiter.until(lambda: self.all_exited or interrupted(), timeout)
 
     def request_stop(self, number: int) -> None:
+        """With no signal it is to let a host in, which can wait for however long the next boundary takes."""
         self._stop = Stop(number)
         for worker in self._workers:
             worker.send(self._stop)
         if not self.in_loop:
             self._forward_stop()
+
+    def copied(self) -> None:
+        for worker in self._workers:
+            worker.send(Copied())
 
     async def end(self, spawner: Spawner) -> None:
         """Kill what is left, and read what was said before that: it may complete a snapshot."""
@@ -105,18 +141,26 @@ class Generation:
 
     def _forward_stop(self) -> None:
         """No boundary is coming, so the workers get the signal itself, as they would from torchrun."""
-        assert self._stop
-        for worker in self._workers:
-            worker.signal(self._stop.signal)
+        if self._stop and self._stop.signal:
+            for worker in self._workers:
+                worker.signal(self._stop.signal)
 
     def _handle(self, worker: Worker, message: ToDaemon) -> None:
+        local_rank = worker.rank - self.ranks.start
         match message:
             case Hello():
-                worker.send(*self._vault.welcome(worker.rank, self.number))
+                worker.send(*self._vault.welcome(local_rank, worker.rank))
                 if self._stop:
                     worker.send(self._stop)
+            case Overwriting(slot):
+                self._vault.overwrite(local_rank, slot)
             case Stored(share):
-                self._vault.record(worker.rank, share)
+                self._vault.record(local_rank, share)
+            case Copy(id):
+                self._asking_for_a_copy = (self._asking_for_a_copy + 1) % len(self._workers)
+                if not self._asking_for_a_copy:
+                    self._vault.copying(id)
+                    self.to_copy.put_nowait(id)
             case NameNewest(names):
                 self.late_names.update(names)
             case Published(event):
@@ -127,9 +171,22 @@ class Generation:
         match event:
             case events.Progressed() | events.Resumed():
                 self.step = event.step
+                self._vault.commit_to_plan()
             case events.LoopStarted():
                 self.in_loop = True
             case events.LoopEnded():
                 self.in_loop = False
-                if self._stop and not self.stopped_in_step:
+                if not self.stopped:
                     self._forward_stop()
+
+
+def ending_now(rank: int, crash: Crashed) -> Ending:
+    """For what befalls a rank without its own process saying so."""
+    return Ending(rank, time.time(), None, crash)
+
+
+def _abridged(ending: Ending, is_first: bool) -> Ending:
+    if not (crash := ending.crash):
+        return ending
+    traceback = crash.traceback[-_MAX_TRACEBACK:] if is_first else ""
+    return replace(ending, crash=Crashed(crash.cause, crash.error[:_MAX_ERROR], traceback))

@@ -17,7 +17,9 @@ from torch.distributed.elastic.multiprocessing.tail_log import TailLog
 from torch.distributed.elastic.utils import macros
 
 from perdure import torch_private
+from perdure.daemon import addresses
 from perdure.daemon.options import Options
+from perdure.daemon.rendezvous.records import Plan
 from perdure.daemon.warm.messages import Spawn
 from perdure.daemon.warm.preload import launcher_variables
 from perdure.errors import UsageError
@@ -28,10 +30,9 @@ _TAIL_INTERVAL = 0.02
 
 
 class Launcher:
-    def __init__(self, options: Options, run_id: str, run_dir: Path, log_dir: Path) -> None:
+    def __init__(self, options: Options, run_dir: Path, log_dir: Path) -> None:
         self._options = options
         self._config = options.elastic
-        self._run_id = options.rdzv_id or run_id
         self._run_dir = run_dir
         try:
             self._logs_specs = options.logs_specs(log_dir)
@@ -40,18 +41,37 @@ class Launcher:
         numa = self._config.numa_options
         self._cpus = [torch_private.numa_cpus(rank, numa) if numa else None for rank in range(options.ranks)]
         self._store: TCPStore | None = None
+        self._reserved: socket.socket | None = None
+        self._attempts = 0
         self._logs = LogsDest()
         self._tails = ExitStack()
         self._old_tails: list[threading.Thread] = []
 
-    def prepare(self, restarts: int, addresses: list[str], warm: bool) -> list[Spawn]:
-        """A new store and new log files for a generation, and the request that starts each of its workers."""
-        port = self._new_store()
-        variables = {rank: self._variables(rank, restarts, port) for rank in range(self._options.ranks)}
-        self._logs = self._logs_specs.reify(variables)
-        self._follow_logs()
+    def reserve_port(self, address: str) -> int:
+        """For the next generation's store, so that the plan can name it and nobody has to ask."""
+        if self._options.master_port:
+            self._store = None
+        if not self._reserved:
+            alone = self._options.alone
+            self._reserved = listen_for_workers(self._options) if alone else addresses.listen_for_peers(address, 0)
+        return int(self._reserved.getsockname()[1])
+
+    def take_seat(self, plan: Plan, seat: int) -> None:
+        """A store that outlived a generation would hand the next one the ports of the dead."""
+        self._store = None
+        if seat == 0 and (listener := self._reserved):
+            self._reserved = None
+            self._store = TCPStore(
+                plan.seats[0].address, plan.store_port, is_master=True, master_listen_fd=listener.detach()
+            )
+
+    def prepare(self, plan: Plan, seat: int, sockets: list[str], warm: bool) -> list[Spawn]:
+        """New log files for a generation, and the request that starts each of its workers."""
+        variables = {rank: self._variables(plan, seat, rank) for rank in range(self._options.ranks)}
+        self._open_logs(variables)
+        self._follow_logs(plan.ranks_at(seat))
         requests = []
-        for rank, address in enumerate(addresses):
+        for rank, address in enumerate(sockets):
             stdout, stderr = self._logs.stdouts.get(rank), self._logs.stderrs.get(rank)
             ours = {ADDRESS_VARIABLE: address, "PERDURE_RUN_DIR": str(self._run_dir)}
             environment = os.environ | variables[rank] | ours | ({REDIRECTED_VARIABLE: "1"} if stderr else {})
@@ -67,10 +87,10 @@ class Launcher:
             )
         return requests
 
-    def recorded_crash(self, rank: int) -> Crashed | None:
+    def recorded_crash(self, local_rank: int) -> Crashed | None:
         """What torchelastic's `@record` wrote, for a worker that could not tell the daemon itself."""
         try:
-            message = msgspec.json.decode(Path(self._logs.error_files[rank]).read_bytes())["message"]
+            message = msgspec.json.decode(Path(self._logs.error_files[local_rank]).read_bytes())["message"]
             return Crashed("exception", message["message"].partition("\n")[0], "")  # it has printed its traceback
         except (OSError, LookupError, TypeError, msgspec.DecodeError):
             return None
@@ -85,53 +105,59 @@ class Launcher:
         for thread in self._old_tails:
             thread.join(timeout=5)
 
-    def _new_store(self) -> int:
-        """A store that outlived a generation would hand the next one the ports of the dead."""
-        self._store = None
-        with listen_for_workers(self._options) as listener:
-            port: int = listener.getsockname()[1]
-            self._store = TCPStore(self._options.master_addr, port, is_master=True, master_listen_fd=listener.detach())
-        return port
+    def _open_logs(self, variables: dict[int, dict[str, str]]) -> None:
+        """torch empties the folder that the restart count names, and a join or a drain does not raise that count."""
+        count = "TORCHELASTIC_RESTART_COUNT"
+        restarts = variables[0][count]
+        variables[0][count], self._attempts = str(self._attempts), self._attempts + 1
+        self._logs = self._logs_specs.reify(variables)
+        variables[0][count] = restarts
 
-    def _variables(self, rank: int, restarts: int, port: int) -> dict[str, str]:
+    def _variables(self, plan: Plan, seat: int, rank: int) -> dict[str, str]:
+        """For the worker whose local rank is `rank`."""
         options = self._options
         variables = {
-            **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank),
-            **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), options.ranks),
-            "GROUP_RANK": 0,
-            "GROUP_WORLD_SIZE": 1,
+            **dict.fromkeys(("RANK", "ROLE_RANK"), plan.ranks_at(seat)[rank]),
+            **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), plan.world_size),
+            "LOCAL_RANK": rank,
+            "LOCAL_WORLD_SIZE": options.ranks,
+            "GROUP_RANK": seat,
+            "GROUP_WORLD_SIZE": len(plan.seats),
             "ROLE_NAME": self._config.role,
-            "MASTER_ADDR": options.master_addr,
-            "MASTER_PORT": port,
-            "TORCHELASTIC_RESTART_COUNT": restarts,
+            "MASTER_ADDR": plan.seats[0].address,
+            "MASTER_PORT": plan.store_port,
+            "TORCHELASTIC_RESTART_COUNT": plan.history.restarts,
             "TORCHELASTIC_MAX_RESTARTS": 2**31 - 1 if options.max_restarts is None else options.max_restarts,
-            "TORCHELASTIC_RUN_ID": self._run_id,
+            "TORCHELASTIC_RUN_ID": options.rendezvous.id or plan.run_id,
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "TORCHELASTIC_SIGNALS_TO_HANDLE": self._config.signals_to_handle,
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
             **launcher_variables(options.ranks > 1),
         }
+        # Left alone, gloo goes by the machine's own name, which other hosts may not be able to reach.
+        if not options.alone and (interface := addresses.interface_with(plan.seats[seat].address)):
+            variables["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", interface)
         if self._config.virtual_local_rank:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             variables["LOCAL_RANK"] = 0
             variables["CUDA_VISIBLE_DEVICES"] = rank if visible is None else visible.split(",")[rank].strip()
         return {name: str(value) for name, value in variables.items()}
 
-    def _follow_logs(self) -> None:
+    def _follow_logs(self, ranks: range) -> None:
         config, logs = self._config, self._logs
         for files, console, needles, copy in (
             (logs.tee_stdouts, sys.stdout, config.duplicate_stdout_filters, logs.filtered_stdout),
             (logs.tee_stderrs, sys.stderr, config.duplicate_stderr_filters, logs.filtered_stderr),
         ):
-            self._tail(files, console, lambda _: True)
+            self._tail(files, ranks, console, lambda _: True)
             if needles:
                 file = self._tails.enter_context(open(copy, "w", errors="replace", buffering=1))  # noqa: SIM115
-                self._tail(files, file, _containing(needles))
+                self._tail(files, ranks, file, _containing(needles))
 
-    def _tail(self, files: dict[int, str], destination: TextIO, wanted: Callable[[str], bool]) -> None:
+    def _tail(self, files: dict[int, str], ranks: range, destination: TextIO, wanted: Callable[[str], bool]) -> None:
         role, template = self._config.role, self._config.log_line_prefix_template
         prefixes = {
-            rank: Template(template).safe_substitute(role_name=role, rank=rank, local_rank=rank)
+            rank: Template(template).safe_substitute(role_name=role, rank=ranks[rank], local_rank=rank)
             for rank in files
             if template
         }
@@ -142,8 +168,7 @@ def listen_for_workers(options: Options) -> socket.socket:
     """On the master's address alone: the store has no password."""
     address = options.master_addr, options.master_port
     try:
-        family, _, _, _, resolved = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(resolved, family=family, backlog=socket.SOMAXCONN)
+        return addresses.listen(*address)
     except (OSError, UnicodeError) as error:
         raise UsageError(f"cannot listen on --master-addr {address[0]} --master-port {address[1]}: {error}") from None
 

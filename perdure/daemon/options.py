@@ -13,10 +13,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from torch.distributed.elastic.multiprocessing import LogsSpecs
+from torch.distributed.elastic.rendezvous import RendezvousParameters
 from torch.distributed.launcher import LaunchConfig
 from torch.distributed.run import config_from_args
 
 from perdure.cadence import Cadence
+from perdure.daemon.rendezvous.membership import new_host_id
+from perdure.daemon.rendezvous.settings import Endpoint, Settings
 from perdure.errors import UsageError, did_you_mean
 from perdure.run_dir import Launch
 
@@ -35,9 +38,12 @@ class Options:
         self.fresh: bool = arguments.fresh
         self.http_host: str = arguments.http_host
         self.http_port: int | None = arguments.http_port
-        self.rdzv_id: str | None = None if arguments.standalone or arguments.rdzv_id == "none" else arguments.rdzv_id
+        self.rendezvous = _rendezvous(arguments, self.elastic)
+        self.host_id = new_host_id()
+        self.alone = self.rendezvous.backend == "none"
+        # These two are for a host that is alone. Any other learns them from each plan.
         self.master_addr: str = (arguments.local_addr or arguments.master_addr).strip("[]")
-        self.master_port: int = 0 if arguments.standalone else arguments.master_port or 0
+        self.master_port: int = (arguments.master_port or 0) if self.alone and not arguments.standalone else 0
         self.stop_signals = _stop_signals(self.elastic.signals_to_handle)
         self.keeps_logs = (arguments.redirects, arguments.tee) != ("0", "0")
         self._check()
@@ -54,9 +60,14 @@ class Options:
         assert specs
         return specs
 
+    @property
+    def lock_name(self) -> str | None:
+        """What the daemons that may share a run directory have in common."""
+        settings = self.rendezvous
+        port = "" if settings.backend == "etcd" else settings.endpoints[0].port
+        return None if self.alone else f"{settings.backend} {port} {settings.id}"
+
     def _check(self) -> None:
-        if self.elastic.max_nodes > 1:
-            raise UsageError(f"--nnodes={self._arguments.nnodes}: this version of perdure runs on one host")
         if not 1 <= self.ranks <= MAX_RANKS:
             raise UsageError(f"--nproc-per-node must be from 1 to {MAX_RANKS}, not {self.ranks}")
         if not 0 <= self.master_port <= 65535:
@@ -93,6 +104,21 @@ def _elastic_config(arguments: argparse.Namespace, log_dir: str) -> tuple[Launch
         if not threads_were_set:
             os.environ.pop("OMP_NUM_THREADS", None)
     return config, [program, *words] if isinstance(program, str) else [sys.executable, "-u", *words]
+
+
+def _rendezvous(arguments: argparse.Namespace, config: LaunchConfig) -> Settings:
+    if arguments.standalone:
+        if config.min_nodes > 1:
+            raise UsageError(f"--standalone is for one host, and --nnodes is {arguments.nnodes}")
+        return Settings(RendezvousParameters("c10d", "", "none", 1, 1))
+    endpoint = arguments.rdzv_endpoint
+    if config.rdzv_backend == "static" and not endpoint and config.max_nodes > 1:
+        endpoint = str(Endpoint(arguments.master_addr.strip("[]"), arguments.master_port or 29500))
+    parameters = RendezvousParameters(
+        config.rdzv_backend or "static", endpoint, config.run_id, config.min_nodes, config.max_nodes, config.local_addr
+    )
+    parameters.config = config.rdzv_configs
+    return Settings(parameters)
 
 
 def _blame(arguments: argparse.Namespace, error: Exception) -> str:

@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import signal
-import socket
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from perdure import events
 from perdure.daemon import flags, processes
+from perdure.daemon.archive import RunArchive
 from perdure.daemon.default_run_dir import default_run_dir
 from perdure.daemon.launcher import Launcher, listen_for_workers
 from perdure.daemon.options import Options
@@ -22,7 +22,6 @@ from perdure.daemon.warm.preload import forecast
 from perdure.monitoring import http
 from perdure.monitoring.monitor import monitoring
 from perdure.run_dir import RunDir
-from perdure.state.checkpoints import Checkpoint, Checkpoints
 
 _EXIT_CODES = {"finished": 0, "gave up": 1, "refused": 2}
 
@@ -31,53 +30,46 @@ def run(words: Sequence[str], server: ForkServer) -> int:
     """`server` was started on a guess, and is replaced if the guess was wrong. Returns the exit code."""
     options = Options(flags.parse(words))
     listener = http.listen(options.http_host, options.http_port)
-    listen_for_workers(options).close()
+    if options.alone:
+        listen_for_workers(options).close()
     preload = {} if options.why_cold else forecast(options.script_file, options.ranks > 1)
     if preload != server.preload:
         server.kill()
         server = ForkServer(preload, words)
 
     path, advice = (options.run_dir, None) if options.run_dir else default_run_dir(options.launch)
-    run_dir = RunDir(path, options.launch, fresh=options.fresh)
+    run_dir = RunDir(path, options.launch, fresh=options.fresh, job=options.lock_name)
+    journal = run_dir.journal(None) if options.alone else run_dir.start_journal(options.host_id)
     notices: list[events.Event] = [events.Notice(events.printable(text)) for text in (advice, *run_dir.notices) if text]
-    checkpoint = Checkpoints(run_dir.checkpoints).newest_good(notices.append)
+    archive = RunArchive(run_dir, options.host_id, notices.append)
+    checkpoint = archive.look_ahead() if options.alone else None
     if options.why_cold:
         notices.append(cold_start_notice(options.why_cold))
     notices.append(events.Notice(f"progress and metrics are at {http.url_of(listener)}"))
 
+    async def supervise(launcher: Launcher) -> int:
+        async with monitoring(journal, listener) as emit:
+            archive.emit = emit
+            supervisor = Supervisor(options, run_dir, archive, launcher, server, emit)
+            for number in options.stop_signals:
+                asyncio.get_running_loop().add_signal_handler(number, supervisor.on_signal, number)
+            if options.alone:
+                supervisor.announcer.run_started(run_dir.run_id, options.ranks, checkpoint.step if checkpoint else None)
+            for notice in notices:
+                emit(notice)
+            emit(ended := await supervisor.run())
+        for number in options.stop_signals:  # a repeated signal must not change the exit code
+            asyncio.get_running_loop().remove_signal_handler(number)
+            signal.signal(number, signal.SIG_IGN)
+        if ended.outcome == "gave up" and supervisor.announcer.last_failure:
+            _write_error_file(supervisor.announcer.last_failure)
+        return _EXIT_CODES.get(ended.outcome, 128 + supervisor.stop.signal)
+
     processes.adopt_orphans()
     with tempfile.TemporaryDirectory(prefix="perdure-") as scratch:
-        launcher = Launcher(
-            options, run_dir.run_id, run_dir.path, run_dir.logs if options.keeps_logs else Path(scratch)
-        )
-        return asyncio.run(_supervise(options, run_dir, checkpoint, launcher, server, listener, notices))
-
-
-async def _supervise(
-    options: Options,
-    run_dir: RunDir,
-    checkpoint: Checkpoint | None,
-    launcher: Launcher,
-    server: ForkServer,
-    listener: socket.socket,
-    notices: list[events.Event],
-) -> int:
-    async with monitoring(run_dir.journal, listener) as emit:
-        supervisor = Supervisor(options, run_dir, checkpoint, server, emit)
-        for number in options.stop_signals:
-            asyncio.get_running_loop().add_signal_handler(number, supervisor.on_signal, number)
-        step = checkpoint.manifest.id.step if checkpoint else None
-        emit(events.RunStarted(run_dir.run_id, events.printable(str(run_dir.path)), options.ranks, step))
-        for notice in notices:
-            emit(notice)
-        ended = await supervisor.run(launcher)
-        emit(ended)
-    for number in options.stop_signals:  # a repeated signal must not change the exit code
-        asyncio.get_running_loop().remove_signal_handler(number)
-        signal.signal(number, signal.SIG_IGN)
-    if ended.outcome == "gave up" and supervisor.last_failure:
-        _write_error_file(supervisor.last_failure)
-    return _EXIT_CODES.get(ended.outcome, 128 + supervisor.stop_signal)
+        launcher = Launcher(options, run_dir.path, run_dir.logs if options.keeps_logs else Path(scratch))
+        # Not asyncio.run, which would wait for a thread that is stuck on a dead disk or a name lookup.
+        return asyncio.new_event_loop().run_until_complete(supervise(launcher))
 
 
 def _write_error_file(failure: events.WorkerFailed) -> None:

@@ -1,177 +1,220 @@
-"""The daemon's main loop: run a generation, see how it ended, and restart or end the run."""
+"""The daemon's main loop: get a plan, do this host's part of it, and get the next."""
 
-import signal
-import socket
+import asyncio
 import time
-from contextlib import suppress
-
-import msgspec
+from collections.abc import Callable
 
 from perdure import events
-from perdure.daemon.decisions import End, Failure, History, decide, signal_name
-from perdure.daemon.generation import Generation
+from perdure.daemon.announcer import Announcer
+from perdure.daemon.archive import RunArchive
+from perdure.daemon.decisions import End, signal_name
+from perdure.daemon.foreman import Foreman
 from perdure.daemon.launcher import Launcher
 from perdure.daemon.options import Options
+from perdure.daemon.peers import wire
+from perdure.daemon.peers.courier import Courier
+from perdure.daemon.rendezvous.membership import Membership, TimedOut
+from perdure.daemon.rendezvous.records import Plan, Ready
 from perdure.daemon.spawner import BOOT_TIMEOUT, Spawner
+from perdure.daemon.stop import StopRequest
 from perdure.daemon.vault import Vault
 from perdure.daemon.waiting import Waiter
 from perdure.daemon.warm.client import ForkServer
+from perdure.errors import UsageError
 from perdure.monitoring.narrator import plural
 from perdure.run_dir import RunDir
-from perdure.state.checkpoints import Checkpoint, Checkpoints
-from perdure.state.keeper import WRITE_TIMEOUT
-
-_DEFAULT_GRACE = 30.0  # torchrun's
-_WORKERS_SHARE = 0.8  # of --shutdown-timeout; the rest is for writing the newest snapshot
+from perdure.state.snapshot import SnapshotId
 
 
 class Supervisor:
     def __init__(
-        self, options: Options, run_dir: RunDir, checkpoint: Checkpoint | None, server: ForkServer, emit: events.Emit
+        self,
+        options: Options,
+        run_dir: RunDir,
+        archive: RunArchive,
+        launcher: Launcher,
+        server: ForkServer,
+        emit: events.Emit,
     ) -> None:
-        self.stop_signal = 0
-        self.last_failure: events.WorkerFailed | None = None
+        self.stop = StopRequest(options.shutdown_timeout)
+        self.announcer = Announcer(run_dir.path, emit)
         self._options = options
-        self._run_dir = run_dir
+        self._launcher = launcher
         self._emit = emit
-        self._waiter = Waiter()
-        self._spawner = Spawner(server, self._waiter, emit)
-        self._vault = Vault(run_dir, checkpoint, options.ranks, options.cadence, emit)
-        self._generation_number = Checkpoints(run_dir.checkpoints).next_generation()
-        self._restarts = 0
-        self._failures_without_progress = 0
-        self._step_at_last_failure = self._vault.step
-        self._failed_at: float | None = None
-        self._stop_deadline: float | None = None
-        self._impatient = False
-        self._late_names: list[str] = []
+        self._waiter = waiter = Waiter()
+        self._spawner = Spawner(server, waiter, emit)
+        self._membership = membership = Membership(
+            options.rendezvous, options.host_id, archive, options.max_restarts, waiter, emit
+        )
+        self._vault = Vault(run_dir, options.ranks, options.cadence, emit, membership.is_current)
+        self._courier = Courier(self._vault, membership.key, lambda: membership.plan.generation, emit)
+        membership.on_request = self._courier.answer
+        self._foreman = Foreman(
+            membership=membership,
+            vault=self._vault,
+            courier=self._courier,
+            launcher=launcher,
+            spawner=self._spawner,
+            stop=self.stop,
+            waiter=waiter,
+            announcer=self.announcer,
+        )
+        self._own_end: End | None = None  # why this host leaves, whatever the others do
 
     def on_signal(self, number: int) -> None:
-        if not self.stop_signal:
-            self.stop_signal = number
+        if self.stop.receive(number):
             self._emit(events.StopRequested(signal_name(number)))
-            self._start_the_stop_clock()
-        elif number == signal.SIGINT:  # schedulers repeat their signals; a person who does is in a hurry
-            self._impatient = True
+            self._leave(End("stopped", f"stopped by {signal_name(number)}"))
         self._waiter.wake()
 
-    async def run(self, launcher: Launcher) -> events.RunEnded:
+    async def run(self) -> events.RunEnded:
         try:
-            while (end := await self._run_generation(launcher)) is None:
-                self._generation_number += 1
+            try:
+                plan = await self._take_part()
+            except UsageError as refusal:
+                return events.RunEnded("refused", str(refusal))
+            finally:
+                self._spawner.close()
+                self._launcher.flush_logs()
+            return await (self._conclude(plan) if plan else self._conclude_alone())
         finally:
-            self._spawner.close()
-        launcher.flush_logs()
-        return await self._conclude(end)
+            await self._membership.close()
 
-    async def _run_generation(self, launcher: Launcher) -> End | None:
-        """None if there is to be another."""
-        spawner, until = self._spawner, self._waiter.until
-        await until(lambda: spawner.ready or spawner.lost or self.stop_signal, BOOT_TIMEOUT)
-        if self.stop_signal:
-            return End("stopped", "")
-        if not spawner.ready:
-            return End("gave up", "giving up: the fork server did not start")
-
-        generation = Generation(self._generation_number, self._options.ranks, self._vault, self._waiter, self._relay)
-        await generation.start(launcher, spawner, self._restarts)
-        await until(lambda: generation.all_exited or generation.troubled or spawner.lost or self.stop_signal, None)
-        noticed, failure = time.monotonic(), None
-        if self.stop_signal:
-            await self._stop(generation)
-        elif spawner.lost and not generation.all_exited:
-            failure = Failure(0, "signal", "lost its parent, the fork server,")
-        elif generation.troubled and not generation.unfit:
-            failure = await generation.diagnose(launcher)
-            await generation.let_go(failure.rank, self._grace(), lambda: self.stop_signal or spawner.lost)
-        await generation.end(spawner)
-        launcher.end_generation()
-
-        if self.stop_signal:  # never "finished": a script's own handler may have exited with 0
-            return End("stopped", "")
-        if failure:
-            return self._judge(failure, generation, noticed)
-        if generation.unfit:
-            spawner.adapt(generation.unfit)
+    async def _take_part(self) -> Plan | None:
+        """Returns the plan that ends this host's part, or None if the host leaves without one."""
+        membership, options = self._membership, self._options
+        if not await membership.join("perdure run", options.ranks, options.master_addr, lambda: self._own_end):
             return None
-        self._late_names = sorted(generation.late_names)
-        return End("finished", "")
-
-    def _judge(self, failure: Failure, generation: Generation, noticed: float) -> End | None:
-        step, host = self._vault.step, socket.gethostname()
-        summary = failure.summary(host, generation.step)
-        self.last_failure = events.WorkerFailed(failure.rank, host, failure.cause, summary, failure.traceback)
-        self._emit(self.last_failure)
-        progressed = step > self._step_at_last_failure
-        self._failures_without_progress = 1 if progressed else self._failures_without_progress + 1
-        self._step_at_last_failure = step
-        history = History(self._restarts, self._failures_without_progress, self._options.max_restarts)
-        if end := decide(history, failure):
-            return end
-        self._restarts += 1
-        self._failed_at = self._failed_at or noticed
-        self._emit(events.Restarting(self._restarts, step, max(0, (generation.step or 0) - step)))
+        while plan := await self._next_plan():
+            self.announcer.announce(plan)
+            seat = membership.seat
+            if plan.end or (seat is None and plan.card_of(membership.id)):
+                return plan
+            if seat is None:
+                self._vault.keep_only(None)
+            elif plan.running:
+                await self._foreman.run(plan, seat)
+            else:
+                await self._do_duties(plan)
+                membership.update(supplied=True)
         return None
 
-    async def _stop(self, generation: Generation) -> None:
-        def over() -> bool:
-            broken = generation.in_loop and generation.troubled and not generation.stopped_in_step
-            return generation.all_exited or broken or self._impatient or self._spawner.lost
+    async def _next_plan(self) -> Plan | None:
+        membership, spawner = self._membership, self._spawner
+        await self._waiter.until(lambda: spawner.ready or spawner.lost or self._own_end, BOOT_TIMEOUT)
+        if not spawner.ready:
+            self._leave(End("gave up", "giving up: the fork server did not start"))
+        ready = Ready(self._vault.holdings(), self._launcher.reserve_port(membership.me.card.address))
+        precaution = asyncio.create_task(self._save_when_cut_off())
+        try:
+            return await membership.next_plan(ready, self._patience())
+        except TimedOut as error:
+            self._leave(End("gave up", str(error)))
+            return None
+        finally:
+            precaution.cancel()
 
-        generation.request_stop(self.stop_signal)
-        grace = self._grace()
-        if generation.in_loop and self._options.shutdown_timeout is not None:
-            grace *= _WORKERS_SHARE
-        while not await self._waiter.until(lambda: over() or generation.debugging, grace) or not over():
-            if not generation.debugging:
-                if not generation.stopped_in_step:
-                    self._emit(events.Notice(f"the workers have not stopped in {grace:g} s, and are killed"))
+    def _patience(self) -> Callable[[], bool]:
+        """A function that says when to stop waiting for a plan."""
+        membership, since = self._membership, time.monotonic()
+
+        def exhausted() -> bool:
+            nonlocal since
+            finished = bool(membership.me.report and membership.me.report.outcome == "finished")
+            if not self._own_end and not (finished and membership.cut_off):
+                since = time.monotonic()
+                return False
+            waited = time.monotonic() - since
+            if membership.seat is None or (membership.cut_off and waited > self._options.rendezvous.ttl):
+                return True
+            # The other hosts take this long at most to end their workers. A lone host plans at once.
+            return waited > max(1, min(self.stop.grace + 5, self.stop.time_left() + waited))
+
+        return exhausted
+
+    async def _save_when_cut_off(self) -> None:
+        """Without the board there is no recovery, and the state in memory may have a long wait ahead."""
+        while True:
+            await self._waiter.until(lambda: self._membership.cut_off, None)
+            if not await self._waiter.until(lambda: not self._membership.cut_off, self._options.rendezvous.ttl):
+                self._vault.save_without_a_plan()
                 return
-            await self._waiter.until(lambda: over() or not generation.debugging, None)
-            self._start_the_stop_clock()
 
-    async def _conclude(self, end: End) -> events.RunEnded:
+    def _leave(self, end: End) -> None:
+        self._own_end = self._own_end or end
+        self._membership.leave()
+
+    async def _do_duties(self, plan: Plan) -> None:
+        """Take over the leavers' state, and start on a checkpoint, as far as the plan asks that of this host."""
+        host, origin = self._membership.id, plan.origin
+        duty = plan.writers.get(host) if plan.shared else None
+        if not origin or not (duty or host in plan.heirs):
+            return
+        try:
+            await self._courier.gather(plan, [*plan.heirs.get(host, ()), *(duty.ranks if duty else ())], 0)
+        except wire.FAILURES as error:
+            self._emit(events.Notice(f"cannot fetch the state of step {plan.step:,}: {wire.explain(error)}"))
+        if duty:
+            self._vault.save(origin.id, duty)
+
+    async def _conclude(self, plan: Plan) -> events.RunEnded:
         """However the run ends, its newest snapshot is made durable first."""
-        saved = True
-        if write := self._vault.save_newest(self._late_names, self._waiter.wake):
-            signal_before = self.stop_signal
-            await self._waiter.until(lambda: write.done.done() or self.stop_signal != signal_before, self._time_left())
-            if self.stop_signal != signal_before:
-                await self._waiter.until(write.done.done, self._time_left())
-            saved = write.done.done() and write.done.result()
+        membership, end = self._membership, plan.end or self._own_end
+        assert end
+        membership.leave()
+        saved = None
+        if (origin := plan.origin) and plan.card_of(membership.id):
+            await self._do_duties(plan)
+            await self._finish_writing(origin.id, [])
+            membership.update(supplied=True)
+            await self._while_there_is_time(
+                lambda: membership.view.settled or membership.superseded or membership.cut_off
+            )
+            if not plan.seats and (plan.shared or end.outcome != "finished"):
+                names = plan.late_names if plan.leavers[0].id == membership.id else []
+                saved = await self._finish_writing(origin.id, names)
+        return events.RunEnded(*_last_word(end, plan, saved))
 
-        step = f"step {self._vault.step:,}"
-        match end.outcome:
-            case "refused":
-                return events.RunEnded("refused", end.summary)
-            case "finished" if not saved:
-                return events.RunEnded("gave up", f"the script finished, but its state at {step} is not saved")
-            case "finished":
-                after = f", after {plural(self._restarts, 'restart')}" if self._restarts else ""
-                return events.RunEnded("finished", "finished" + (f" at {step}" if write else "") + after)
-        summary = end.summary or f"stopped by {signal_name(self.stop_signal)}"
-        if write:
-            kept = "is saved, and the same command resumes there"
-            summary += f"; {step} {kept if saved else 'is not saved, so the run resumes from an earlier one'}"
-        return events.RunEnded(end.outcome, summary)
+    async def _conclude_alone(self) -> events.RunEnded:
+        membership = self._membership
+        end = self._own_end or End("finished", "finished, as far as this host can tell without the rendezvous")
+        if membership.seat is None:
+            return events.RunEnded(end.outcome, end.summary)
+        if not membership.plan.running and (origin := membership.plan.origin):
+            return events.RunEnded(*_last_word(end, membership.plan, await self._finish_writing(origin.id, [])))
+        if newest := self._vault.save_without_a_plan():
+            await self._finish_writing(newest, [])
+        return events.RunEnded(end.outcome, end.summary)
 
-    def _relay(self, event: events.Event) -> None:
-        """Pass on what the workers publish."""
-        if isinstance(event, events.Resumed) and self._failed_at:
-            event = msgspec.structs.replace(event, recovery_seconds=time.monotonic() - self._failed_at)
-        if isinstance(event, events.Resumed | events.Progressed):
-            self._failed_at = None
-            with suppress(OSError):  # only a later "what has changed" depends on it
-                self._run_dir.remember_launch()
-        self._emit(event)
+    async def _finish_writing(self, id: SnapshotId, late_names: list[str]) -> bool:
+        finished = self._vault.finish(id, late_names, self._waiter.wake)
+        await self._while_there_is_time(finished.done)
+        return finished.done() and finished.result()
 
-    def _grace(self) -> float:
-        timeout = self._options.shutdown_timeout
-        return _DEFAULT_GRACE if timeout is None else timeout
+    async def _while_there_is_time(self, condition: Callable[[], object]) -> None:
+        """A stop signal that comes meanwhile may shorten the wait."""
+        signal_before = self.stop.signal
+        await self._waiter.until(lambda: condition() or self.stop.signal != signal_before, self.stop.time_left())
+        if self.stop.signal != signal_before:
+            await self._waiter.until(condition, self.stop.time_left())
 
-    def _start_the_stop_clock(self) -> None:
-        if self._options.shutdown_timeout is not None:
-            self._stop_deadline = time.monotonic() + self._options.shutdown_timeout
 
-    def _time_left(self) -> float:
-        return WRITE_TIMEOUT if self._stop_deadline is None else self._stop_deadline - time.monotonic()
+def _last_word(end: End, plan: Plan, saved: bool | None) -> tuple[events.Outcome, str]:
+    """`saved` is None where it is not for this host to say."""
+    step = f"step {plan.step:,}"
+    if end.outcome == "finished":
+        if saved is False:
+            return "gave up", f"the script finished, but its state at {step} is not saved"
+        after = f", after {plural(plan.history.restarts, 'restart')}" if plan.history.restarts else ""
+        return "finished", "finished" + (f" at {step}" if plan.origin else "") + after
+    if end.outcome == "refused" or not plan.origin:
+        return end.outcome, end.summary
+    if saved is None:
+        others = f"; the other hosts {'go on from' if plan.running else 'hold'} {step}" if plan.seats else ""
+        return end.outcome, end.summary + others
+    kept = (
+        "is saved, and the same command resumes there"
+        if saved
+        else "is not saved, so the run resumes from an earlier one"
+    )
+    return end.outcome, f"{end.summary}; {step} {kept}"

@@ -1,81 +1,207 @@
-"""The job's state as the daemon holds it from one generation to the next."""
+"""The job's state as one daemon holds it from one generation to the next."""
 
 import asyncio
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
+from typing import Any
 
 from perdure.cadence import Cadence
-from perdure.events import Emit
+from perdure.daemon.rendezvous.records import Duty, Holding, Plan
+from perdure.events import Emit, Tier
 from perdure.protocol import Welcome
 from perdure.run_dir import RunDir
 from perdure.state.checkpoints import Checkpoint, Checkpoints
-from perdure.state.keeper import Keeper, Write
-from perdure.state.snapshot import Share, SnapshotId
+from perdure.state.keeper import Keeper, Snapshot
+from perdure.state.scribe import Scribe
+from perdure.state.snapshot import Files, Part, Share, SnapshotId, Source
+
+_CONFIRMATION_TIMEOUT = 30.0
 
 
 class Vault:
+    """Its own ranks' snapshots lie in their slots. What came from other hosts lies beside them, as *copies*."""
+
     def __init__(
-        self, run_dir: RunDir, checkpoint: Checkpoint | None, ranks: int, cadence: Cadence, emit: Emit
+        self,
+        run_dir: RunDir,
+        ranks: int,
+        cadence: Cadence,
+        emit: Emit,
+        is_current: Callable[[], Coroutine[Any, Any, bool]],
     ) -> None:
-        self.on_release: Callable[[int, int], None] = lambda rank, slot: None
+        self.on_release: Callable[[int, int], None] = lambda local_rank, slot: None
         self._run_dir = run_dir
-        self._checkpoint = checkpoint
-        self._ranks = ranks
         self._cadence = cadence
-        self._resumed_from = checkpoint.manifest.id if checkpoint else None
-        self._keeper = Keeper(range(ranks), ranks, Checkpoints(run_dir.checkpoints), self._resumed_from, emit)
-        self._checkpoint_step, self._checkpoint_time = self.step, time.monotonic()
+        self._is_current = is_current
+        self._loop = asyncio.get_running_loop()
+        self._keeper = Keeper(ranks, emit)
+        self._checkpoints = Checkpoints(run_dir.checkpoints)
+        self._scribe = Scribe(self._checkpoints, emit, self._confirm)
+        self._copies: dict[SnapshotId, Files] = {}
+        self._parts: dict[int, Part] = {}  # this host's, by generation
+        self._plan = Plan()
+        self._checkpoint: Checkpoint | None = None
+        self._anchors: list[SnapshotId] = []  # the anchor, and the next if there is one
+        self._on_record = False
+        self._last_checkpoint: tuple[int, float] | None = None
 
-    @property
-    def newest(self) -> SnapshotId | None:
-        """The state from which the next generation would go on."""
-        return self._keeper.newest.id if self._keeper.newest else self._resumed_from
+    def holdings(self) -> list[Holding]:
+        own = self._keeper.snapshots
+        return [
+            Holding(id, files.world_size, bool(files.replicated), sorted(files.own), self._duty(own.get(id)))
+            for id in sorted({*own, *self._copies})
+            if (files := self.files(id))
+        ]
 
-    @property
-    def step(self) -> int:
-        return self.newest.step if self.newest else 0
+    def own_files(self, id: SnapshotId) -> Files:
+        return self._keeper.snapshots[id].files
 
-    def welcome(self, rank: int, generation: int) -> tuple[Welcome, list[int]]:
-        """What a new worker needs to go on from the newest state, and the descriptors to send with it."""
-        source, descriptors = self._keeper.source(rank) or (None, [])
-        if source is None and self._checkpoint:
-            source = self._checkpoint.manifest.source(self._checkpoint.folder, rank)
+    def files(self, id: SnapshotId) -> Files | None:
+        own, copy = self._keeper.snapshots.get(id), self._copies.get(id)
+        return (own.files.joined(copy) if copy else own.files) if own else copy
+
+    def accept(self, files: Files) -> None:
+        """A peer sends a snapshot only once the one before is the anchor, so two are enough to keep."""
+        known = self._copies.get(files.id)
+        self._copies[files.id] = known.joined(files) if known else files
+        if files.id.generation == self._plan.generation:
+            self._copies = {id: self._copies[id] for id in sorted(self._copies)[-2:]}
+
+    def keep_only(self, id: SnapshotId | None) -> None:
+        self._keeper.keep_only(id)
+        self._copies = {id: self._copies[id]} if id in self._copies else {}
+
+    async def begin(self, plan: Plan, seat: int) -> None:
+        """Get ready for a generation. Raises Damaged if it starts from a checkpoint that this host cannot see."""
+        origin = plan.origin
+        self._plan, self._on_record, self._checkpoint = plan, False, None
+        self.keep_only(origin.id if origin and origin.holders else None)
+        self._keeper.seat(plan.ranks_at(seat).start, plan.world_size)
+        self._parts = {
+            number: part for number, part in self._parts.items() if origin and number == origin.id.generation
+        }
+        self._parts[plan.generation] = Part(seat, len(plan.seats))
+        self._anchors = [origin.id] if origin else []
+        if not self._last_checkpoint or self._last_checkpoint[0] > plan.step:
+            self._last_checkpoint = plan.step, time.monotonic()
+        if origin and not origin.holders:
+            self._checkpoint = await asyncio.to_thread(self._checkpoints.open, origin.id)
+
+    def welcome(self, local_rank: int, rank: int) -> tuple[Welcome, list[int]]:
+        """What a new worker needs to go on from the plan's origin, and the descriptors to send with it."""
+        assert self._last_checkpoint
+        plan, (checkpoint_step, checkpoint_time) = self._plan, self._last_checkpoint
+        source, descriptors = self._source(rank)
+        in_slots = self._keeper.snapshots.get(source.id) if source else None
         welcome = Welcome(
-            run_id=self._run_dir.run_id,
+            run_id=plan.run_id,
             run_dir=os.fsencode(self._run_dir.path),
-            generation=generation,
+            generation=plan.generation,
             cadence=self._cadence,
-            slice_index=rank,
-            slice_count=self._ranks,
+            slice_index=local_rank,
+            slice_count=len(self._keeper.slots),
             source=source,
-            checkpoint_step=self._checkpoint_step,
-            checkpoint_age=time.monotonic() - self._checkpoint_time,
-            held_slots=sorted(self._keeper.held_slots(rank)),
-            newest_slot=self._keeper.newest.slots[rank] if self._keeper.newest else None,
+            checkpoint_step=checkpoint_step,
+            checkpoint_age=time.monotonic() - checkpoint_time,
+            held_slots=sorted(self._keeper.held_slots(local_rank)),
+            restored_slot=in_slots.slots[local_rank] if in_slots else None,
+            has_peers=len(plan.seats) > 1,
         )
-        return welcome, [file for slot in self._keeper.slots[rank] for file in slot] + descriptors
+        return welcome, [file for slot in self._keeper.slots[local_rank] for file in slot] + descriptors
 
-    def record(self, rank: int, share: Share) -> None:
-        if write := self._keeper.record(rank, share):
-            self._checkpoint_step, self._checkpoint_time = share.id.step, time.monotonic()
-            self._when_done(write, lambda: self._release(write))
+    def commit_to_plan(self) -> None:
+        """Call this once the origin has proved to fit the script: a refused launch must leave no mark."""
+        if not self._on_record:
+            self._on_record = True
+            with suppress(OSError):  # only a later "what has changed" depends on it
+                self._run_dir.remember_launch()
+            if self._plan.shared:
+                origin = self._plan.origin
+                self._scribe.record_lineage(self._plan.generation, origin.id if origin else None)
 
-    def save_newest(self, names: Sequence[str], done: Callable[[], None]) -> Write | None:
-        if write := self._keeper.save_newest(names):
-            self._when_done(write, done)
-        return write
+    def overwrite(self, local_rank: int, slot: int) -> None:
+        self._keeper.overwrite(local_rank, slot)
 
-    def _release(self, write: Write) -> None:
-        for rank, slot in write.snapshot.slots.items():
-            self.on_release(rank, slot)
+    def record(self, local_rank: int, share: Share) -> None:
+        if not (snapshot := self._keeper.record(local_rank, share)):
+            return
+        if len(self._plan.seats) == 1:
+            self._copies, self._anchors = {}, []
+        if share.durable and (duty := self._duty(snapshot)):
+            self.commit_to_plan()
+            self._last_checkpoint = share.id.step, time.monotonic()
+            if self._plan.shared:
+                self.save(share.id, duty)
+            else:
+                self._release(snapshot)
 
-    def _when_done(self, write: Write, callback: Callable[[], None]) -> None:
-        loop = asyncio.get_running_loop()
+    def still_to_store(self) -> set[int]:
+        return self._keeper.still_to_store()
 
+    def copying(self, id: SnapshotId) -> None:
+        """The ranks ask for a copy only once the last is the anchor."""
+        self._anchors = [*self._anchors[-1:], id]
+
+    def save(self, id: SnapshotId, duty: Duty) -> None:
+        """Start on this host's part of a checkpoint, unless it has."""
+        own, files = self._keeper.snapshots.get(id), self.files(id)
+        if own and own.write and duty == self._duty(own) and (not own.write.done() or own.write.result()):
+            return
+        if files and files.replicated and files.own.keys() >= set(duty.ranks):
+            anchor = self._anchors[0] if self._anchors else None
+            write = self._scribe.write(files.only(duty.ranks, replicated=True), duty.part, anchor)
+            if own:
+                own.write = write
+                self._when_done(write, lambda: self._release(own))
+
+    def save_without_a_plan(self) -> SnapshotId | None:
+        """Write all that might complete a checkpoint, as the other hosts do, and the previous seat's part too."""
+        snapshots = self._keeper.snapshots if self._plan.shared else {}
+        for id, snapshot in reversed(snapshots.items()):
+            if (duty := self._duty(snapshot)) and (not self._anchors or id >= self._anchors[0]):
+                self.save(id, duty)
+                if id.generation == self._plan.generation and (copy := self._copies.get(id)):
+                    part = Part((duty.part.index - 1) % duty.part.count, duty.part.count)
+                    self.save(id, Duty(part, sorted(copy.own)))
+        return max(snapshots, default=None)
+
+    def finish(self, id: SnapshotId, late_names: Sequence[str], done: Callable[[], None]) -> Future[bool]:
+        """Whether the checkpoint is committed once this host's writes have ended."""
+        finished = self._scribe.finish(id, late_names)
+        self._when_done(finished, done)
+        return finished
+
+    def _source(self, rank: int) -> tuple[Source | None, list[int]]:
+        if self._checkpoint:
+            return self._checkpoint.manifest.source(self._checkpoint.folder, rank), []
+        if not self._plan.origin or not (files := self.files(self._plan.origin.id)):
+            return None, []
+        rank = rank if rank < files.world_size else 0  # an added rank starts as a copy of rank 0
+        own = self._keeper.snapshots.get(files.id)
+        tier: Tier = "memory" if own and rank in own.files.own else "peers"
+        source = Source(files.id, tier, files.world_size, b"", [b""] * len(files.replicated))
+        return source, [files.own[rank], *files.replicated]
+
+    def _duty(self, snapshot: Snapshot | None) -> Duty | None:
+        return Duty(self._parts[snapshot.files.id.generation], sorted(snapshot.files.own)) if snapshot else None
+
+    def _release(self, snapshot: Snapshot) -> None:
+        for local_rank, slot in enumerate(snapshot.slots):
+            if slot not in self._keeper.held_slots(local_rank):
+                self.on_release(local_rank, slot)
+
+    def _confirm(self) -> bool:
+        """On the scribe's thread, before it deletes anything."""
+        with suppress(RuntimeError, TimeoutError):
+            return asyncio.run_coroutine_threadsafe(self._is_current(), self._loop).result(_CONFIRMATION_TIMEOUT)
+        return False
+
+    def _when_done(self, write: Future[bool], callback: Callable[[], None]) -> None:
         def call_on_the_loop(_: object) -> None:
             with suppress(RuntimeError):  # the daemon gave up waiting, and its loop is closed
-                loop.call_soon_threadsafe(callback)
+                self._loop.call_soon_threadsafe(callback)
 
-        write.done.add_done_callback(call_on_the_loop)
+        write.add_done_callback(call_on_the_loop)

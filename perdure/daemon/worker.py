@@ -64,7 +64,7 @@ class Worker:
     def exited(self, code: int) -> None:
         self.read_all()
         self.exit_code, self.debugging = code, False
-        self._ended_at = self._ended_at or time.monotonic()
+        self._ended_at = self._ended_at or time.time()
 
     def read_all(self) -> None:
         for channel in list(self._channels):
@@ -113,7 +113,7 @@ class Worker:
                 self._handle(self, message)
             case Crashed():
                 self.crash, self.debugging = self.crash or message, False
-                self._ended_at = self._ended_at or time.monotonic()
+                self._ended_at = self._ended_at or time.time()
             case Unfit():
                 self.unfit = message
             case Stopped():

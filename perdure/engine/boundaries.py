@@ -1,11 +1,13 @@
 """What happens between steps: the ranks agree, a snapshot may be taken, and a stop is obeyed."""
 
+import os
 import time
 
 from perdure.engine.group import Group
 from perdure.engine.link import Link
-from perdure.engine.schedule import Action, Ballot, Boundary, Schedule, decide
+from perdure.engine.schedule import Action, Ballot, Boundary, Schedule, decide, regroups
 from perdure.engine.signals import DeferredSignals
+from perdure.engine.slots import Slots
 from perdure.engine.tracked import Tracked
 from perdure.errors import UsageError
 from perdure.events import SnapshotSkipped
@@ -30,7 +32,7 @@ class Boundaries:
         self._capturer = Capturer(link.slots, welcome.slice_index, welcome.slice_count)
         step = tracked.position.step
         self._schedule = Schedule(welcome.cadence, step, welcome.checkpoint_step, welcome.checkpoint_age)
-        self._newest_slot = welcome.newest_slot
+        self._slots = Slots(link)
         self._waited = 0
 
     def meet(self, boundary: Boundary, *, may_exit: bool, epoch_ending: bool) -> Ballot:
@@ -52,35 +54,41 @@ class Boundaries:
         names = set().union(*self._group.gather([*self.requested_names]) if agreed.named else [])
         self.requested_names.clear()
 
+        if not agreed.copying:
+            self._slots.advance_anchor()
         action = decide(boundary, agreed) if self._link.slots else Action.NOTHING
         if action is Action.SKIP:
             self._link.emit(SnapshotSkipped(self._tracked.position.step))
         elif action is not Action.NOTHING:
-            if agreed.no_free_slot:
-                self._link.await_writes(until_held=SLOTS - 2)
             self._snapshot(action is Action.CHECKPOINT, tuple(sorted(names)))
 
         if agreed.signal_and_rank:
             signal, rank = divmod(agreed.signal_and_rank, _RANKS)
             self._link.announce_stop(signal, rank)
-            self._link.await_writes()
             raise SystemExit(128 + signal)
-        if boundary is Boundary.END:
-            self._link.await_writes()  # code after the loop may want to read them
+        if regroups(boundary, agreed):
+            self._link.announce_stop(0, self._group.rank)
+            raise SystemExit(os.EX_TEMPFAIL)
+        self._slots.copy_newest()
+        if boundary is Boundary.END:  # code after the loop may want to read the checkpoint
+            self._link.await_writes()
+            self._group.barrier()
 
     def _vote(self, boundary: Boundary, may_exit: bool, epoch_ending: bool) -> Ballot:
         step, held = self._tracked.position.step, self._link.held_slots()
-        signal = self._link.stop_signal or self.signals.received if may_exit else 0
+        stop = self._link.stop
+        signal = (stop.signal if stop else 0) or self.signals.received if may_exit else 0
         place, layout = step * len(Boundary) + boundary, self._capturer.replicated_digest
         snapshot_due = self._schedule.snapshot_due(boundary, step)
         checkpoint_due = self._schedule.checkpoint_due(step)
-        may_wait = (snapshot_due or checkpoint_due) and self._waited < _LONGEST_ACCUMULATION
+        may_wait = bool(snapshot_due or checkpoint_due or stop) and self._waited < _LONGEST_ACCUMULATION
         return Ballot(
             place=place,
             negated_place=-place,
             layout=layout,
             negated_layout=-layout,
             signal_and_rank=signal and signal * _RANKS + self._group.rank,
+            regroup=stop is not None,
             finish=self.finish_requested,
             named=bool(self.requested_names),
             checkpoint_due=checkpoint_due,
@@ -88,7 +96,8 @@ class Boundaries:
             # After an epoch's last step a resumed script would find its loop's variables unset.
             awkward=epoch_ending or (may_wait and self._tracked.gradients.accumulating()),
             writer_busy=len(held) >= SLOTS - 2,
-            no_free_slot=not self._free_slots(held),
+            no_free_slot=not self._slots.free(held),
+            copying=self._link.copying,
         )
 
     def _check_agreement(self, agreed: Ballot) -> None:
@@ -104,18 +113,16 @@ class Boundaries:
                 "track a model that differs by rank as perdure.PerRank(model)"
             )
 
-    def _free_slots(self, held: set[int]) -> list[int]:
-        # Once the ballots are in, every rank has finished the newest snapshot, so older ones are spare.
-        return [slot for slot in range(SLOTS) if slot != self._newest_slot and slot not in held]
-
     def _snapshot(self, durable: bool, names: tuple[str, ...]) -> None:
+        slot, *spare = self._slots.await_free()
         began, position = time.perf_counter(), self._tracked.position
-        slot, *spare = self._free_slots(self._link.held_slots())
         self._tracked.notice_drift()
+        self._link.overwrite(slot)
         self._capturer.capture(self._tracked.state(), self._tracked.replicated_ids(), slot)
         stall = time.perf_counter() - began
         id = SnapshotId(self._link.welcome.generation, position.boundary, position.step)
         self._link.store(Share(id, slot, stall, durable, names))
-        self._newest_slot, self._waited = slot, 0
+        self._slots.filled(slot, id)
+        self._waited = 0
         self._schedule.taken(position.step, stall - self._capturer.setup_seconds, durable)
         self._capturer.prepare(slot for slot in spare if slot < SLOTS - 1)  # the last is seldom needed

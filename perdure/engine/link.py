@@ -9,8 +9,11 @@ from perdure import last_words
 from perdure.errors import UsageError
 from perdure.events import Event
 from perdure.protocol import (
+    Copied,
+    Copy,
     Hello,
     NameNewest,
+    Overwriting,
     Published,
     Refused,
     Released,
@@ -21,8 +24,8 @@ from perdure.protocol import (
     Welcome,
     connect_to_daemon,
 )
-from perdure.state.keeper import WRITE_TIMEOUT
-from perdure.state.snapshot import SLOTS, Share, Slot
+from perdure.state.scribe import WRITE_TIMEOUT
+from perdure.state.snapshot import SLOTS, Share, Slot, SnapshotId
 
 _WELCOME_TIMEOUT = 60.0
 
@@ -30,18 +33,24 @@ _WELCOME_TIMEOUT = 60.0
 class Link(Protocol):
     welcome: Welcome
     slots: list[Slot]  # empty when nothing is saved
-    stop_signal: int
+    stop: Stop | None
+    copying: bool
 
     def emit(self, event: Event) -> None:
         """Publish an event that is the same on all ranks. One of them speaks for the rest."""
 
+    def overwrite(self, slot: int) -> None: ...
+
     def store(self, share: Share) -> None: ...
 
+    def copy(self, id: SnapshotId, /) -> None:
+        """Have a peer given this host's per-rank state. `copying` holds until it has it."""
+
     def held_slots(self) -> set[int]:
-        """The slots from which checkpoints are still to be written. This also brings `stop_signal` up to date."""
+        """The slots from which checkpoints are still to be written. This also brings the attributes up to date."""
 
     def await_writes(self, until_held: int = 0) -> None:
-        """Wait until at most so many slots are held. Collective."""
+        """Wait until at most so many slots are held."""
 
     def announce_stop(self, signal: int, rank: int, /) -> None: ...
 
@@ -59,17 +68,25 @@ class DaemonLink:
             raise UsageError(answer.reason)
         assert isinstance(answer, Welcome)
         self.slots = [Slot(*self._channel.take_descriptors(2)) for _ in range(SLOTS)]
-        if (source := answer.source) and source.tier == "memory":
+        if (source := answer.source) and source.tier != "storage":
             descriptors = self._channel.take_descriptors(1 + len(source.replicated))
             own, *replicated = (os.fsencode(f"/proc/self/fd/{descriptor}") for descriptor in descriptors)
             source = msgspec.structs.replace(source, own=own, replicated=replicated)
         self.welcome = msgspec.structs.replace(answer, source=source)
-        self.stop_signal = 0
+        self.stop: Stop | None = None
+        self.copying = False
         self._held = set(answer.held_slots)
 
     def emit(self, event: Event) -> None:
         if self.welcome.slice_index == 0:
             self._channel.send(Published(event))
+
+    def overwrite(self, slot: int) -> None:
+        self._channel.send(Overwriting(slot))
+
+    def copy(self, id: SnapshotId) -> None:
+        self.copying = True
+        self._channel.send(Copy(id))
 
     def store(self, share: Share) -> None:
         if share.durable:
@@ -99,5 +116,7 @@ class DaemonLink:
         match message:
             case Released(slot):
                 self._held.discard(slot)
-            case Stop(signal):
-                self.stop_signal = signal
+            case Copied():
+                self.copying = False
+            case Stop():
+                self.stop = message

@@ -27,6 +27,7 @@ class Ballot(NamedTuple):
     layout: int
     negated_layout: int
     signal_and_rank: int
+    regroup: int
     finish: int
     named: int
     checkpoint_due: int
@@ -34,6 +35,7 @@ class Ballot(NamedTuple):
     awkward: int  # a snapshot should wait if it can
     writer_busy: int
     no_free_slot: int
+    copying: int
 
 
 class Action(enum.Enum):
@@ -43,9 +45,16 @@ class Action(enum.Enum):
     CHECKPOINT = enum.auto()
 
 
+def regroups(boundary: Boundary, agreed: Ballot) -> bool:
+    """Whether to exit here so that a host can join. Pending gradients would not add up at another world size."""
+    return bool(agreed.regroup) and boundary is not Boundary.END and not agreed.awkward
+
+
 def decide(boundary: Boundary, agreed: Ballot) -> Action:
     if boundary is Boundary.END or agreed.signal_and_rank or agreed.named:
         return Action.CHECKPOINT
+    if regroups(boundary, agreed):
+        return Action.SNAPSHOT
     if boundary is Boundary.ENTRY or agreed.awkward:
         return Action.NOTHING
     if agreed.checkpoint_due and not agreed.writer_busy:

@@ -15,22 +15,27 @@ from perdure.engine.group import Group
 from perdure.errors import UsageError
 from perdure.events import Event, Notice, RunStarted, StopRequested, printable
 from perdure.monitoring.narrator import Narrator
-from perdure.protocol import Welcome
+from perdure.protocol import Stop, Welcome
 from perdure.run_dir import Launch, RunDir
 from perdure.state.checkpoints import Checkpoints
-from perdure.state.keeper import WRITE_TIMEOUT, Keeper
+from perdure.state.keeper import Keeper
 from perdure.state.manifest import read_manifest
-from perdure.state.snapshot import Share, Slot
+from perdure.state.scribe import WRITE_TIMEOUT, Scribe
+from perdure.state.snapshot import Part, Share, Slot, SnapshotId
 
 
 class SoloLink:
     def __init__(self, group: Group, run_dir: Path | None) -> None:
-        self.stop_signal = 0
+        self.stop: Stop | None = None
+        self.copying = False
         self.slots: list[Slot] = []
         self._group = group
         self._say = Narrator(partial(print, file=sys.stderr))
         self._run_dir: RunDir | None = None
-        self._keeper: Keeper | None = None
+        self._keeper = Keeper(1, self._say)
+        self._scribe: Scribe | None = None
+        self._part = Part(group.rank, group.size)
+        self._on_record = False
 
         run = group.gather(self._open_run(run_dir) if group.rank == 0 else None)[0]
         if "refusal" in run:
@@ -40,9 +45,9 @@ class SoloLink:
             root = run_dir / "checkpoints"
             if folder := run["checkpoint"]:
                 source = read_manifest(root / folder).source(root / folder, group.rank)
-            resumed_from = source.id if source else None
-            self._keeper = Keeper([group.rank], group.size, Checkpoints(root), resumed_from, self._say)
-            self.slots = self._keeper.slots[group.rank]
+            self._scribe = Scribe(Checkpoints(root), self._say, sliced=True)
+            self._keeper.seat(group.rank, group.size)
+            self.slots = self._keeper.slots[0]
         self.welcome = Welcome(
             run_id=run["id"],
             run_dir=os.fsencode(run_dir) if run_dir else None,
@@ -58,28 +63,47 @@ class SoloLink:
         if self._group.rank == 0:
             self._say(event)
 
+    def overwrite(self, slot: int) -> None:
+        self._keeper.overwrite(0, slot)
+
     def store(self, share: Share) -> None:
-        assert self._keeper
-        if self._run_dir:
+        assert self._scribe
+        if self._run_dir and not self._on_record:
+            self._on_record = True
             self._run_dir.remember_launch()
-        self._keeper.record(self._group.rank, share)
+            self._scribe.record_lineage(share.id.generation, self._resumed_from)
+        if (snapshot := self._keeper.record(0, share)) and share.durable:
+            snapshot.write = self._scribe.write(snapshot.files, self._part)
+
+    def copy(self, id: SnapshotId) -> None:
+        raise AssertionError("without a daemon there are no peers")
 
     def held_slots(self) -> set[int]:
-        return self._keeper.held_slots(self._group.rank) if self._keeper else set()
+        return self._keeper.held_slots(0)
 
     def await_writes(self, until_held: int = 0) -> None:
-        while self._keeper and len(writes := self._keeper.unfinished_writes()) > until_held:
-            if wait([writes[0].done], WRITE_TIMEOUT).not_done:
+        while len(writes := self._keeper.unfinished_writes()) > until_held:
+            if wait(writes[:1], WRITE_TIMEOUT).not_done:
                 raise TimeoutError(f"no checkpoint write has ended in {WRITE_TIMEOUT:.0f} s")
-        self._group.barrier()  # a checkpoint is whole only when the slowest rank has written
 
     def announce_stop(self, signal_number: int, rank: int, /) -> None:
         self.emit(StopRequested(signal.Signals(signal_number).name))
+        self.await_writes()
+        self._group.barrier()  # torchrun kills the rest once one has exited
 
     def close(self, late_names: list[str]) -> None:
+        if self._scribe is None:
+            return
         # After an exception the other ranks come here too, most often with the same snapshot.
-        if self._keeper and (write := self._keeper.save_newest(late_names)):
-            wait([write.done], WRITE_TIMEOUT)
+        newest = self._keeper.newest
+        if newest:
+            self._scribe.write(newest.files, self._part)
+        if id := newest.files.id if newest else self._resumed_from:
+            wait([self._scribe.finish(id, late_names)], WRITE_TIMEOUT)
+
+    @property
+    def _resumed_from(self) -> SnapshotId | None:
+        return self.welcome.source.id if self.welcome.source else None
 
     def _open_run(self, path: Path | None) -> dict[str, Any]:
         """Rank 0 locks the run directory and chooses the checkpoint, for all."""

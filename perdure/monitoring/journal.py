@@ -14,7 +14,7 @@ from perdure import events
 _SAMPLE_INTERVAL = 10.0
 _RECENT = 1000
 _FLUSH_TIMEOUT = 2.0
-_FREQUENT = (events.Progressed, events.SnapshotTaken, events.SnapshotSkipped)
+_FREQUENT = (events.Progressed, events.SnapshotTaken, events.SnapshotSkipped, events.SnapshotCopied)
 
 
 class Journal:

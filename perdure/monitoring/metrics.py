@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, disable_created_metrics
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from perdure import events
 from perdure.monitoring.progress import Progress
 
-STATES = ("starting", "running", "training", "recovering", "stopping", *get_args(events.Outcome))
+STATES = ("starting", "waiting", "running", "training", "recovering", "stopping", *get_args(events.Outcome))
 
 _SECONDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
@@ -30,7 +30,6 @@ class Metrics(Collector):
         def histogram(name: str, meaning: str, *labels: str) -> Histogram:
             return Histogram(f"perdure_{name}", meaning, labels, registry=registry, buckets=_SECONDS)
 
-        self._restarts = counter("restarts_total", "Restarts of the workers after a failure.")
         self._failures = counter("failures_total", "Failures, by their first cause.", "cause")
         self._redone = counter("steps_redone_total", "Finished steps that a restart went back over.")
         self._skipped = counter("snapshots_skipped_total", "Snapshots skipped for want of a free slot.")
@@ -63,18 +62,22 @@ class Metrics(Collector):
             case events.WorkerFailed():
                 self._failures.labels(event.cause).inc()
             case events.Restarting():
-                self._restarts.inc()
                 self._redone.inc(event.steps_redone)
             case events.Resumed() if event.recovery_seconds is not None:
                 self._recovery.labels(event.tier).observe(event.recovery_seconds)
 
     def collect(self) -> Iterator[Metric]:
-        """The gauges that are `/progress` under other names."""
+        """The metrics that are `/progress` under other names."""
         progress = self._progress
         yield GaugeMetricFamily("perdure_step", "Steps completed.", progress.step)
         yield GaugeMetricFamily("perdure_epoch", "Epochs completed.", progress.epoch)
         yield GaugeMetricFamily("perdure_world_size", "Ranks in the job.", progress.world_size)
         yield GaugeMetricFamily("perdure_generation", "The current formation of the group.", progress.generation)
+        yield GaugeMetricFamily("perdure_hosts", "Hosts in the job, without spares.", progress.hosts)
+        yield GaugeMetricFamily("perdure_rendezvous_up", "1 while etcd or the store answers.", progress.rendezvous_up)
+        yield CounterMetricFamily("perdure_restarts", "The job's restarts after a failure.", progress.restarts)
+        lag = progress.step - (progress.copied_step or 0) if progress.hosts > 1 else 0
+        yield GaugeMetricFamily("perdure_peer_copy_lag_steps", "Steps that no peer has a copy of.", max(0, lag))
         states = GaugeMetricFamily("perdure_state", "1 for the state that the run is in.", labels=["state"])
         for state in STATES:
             states.add_metric([state], state == progress.state)

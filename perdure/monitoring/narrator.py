@@ -31,6 +31,11 @@ def sentence(event: events.Event) -> str | None:
             return f"starting the new run {run_id} on {plural(world_size, 'rank')}, in {run_dir}"
         case events.RunStarted(run_id, run_dir, world_size, step):
             return f"resuming the run {run_id} from step {step:,} on {plural(world_size, 'rank')}, in {run_dir}"
+        case events.Regrouped(hosts, world_size, joined, left):
+            changes = [f"{_some(names)} {verb}; " for names, verb in ((left, "left"), (joined, "joined")) if names]
+            return f"{''.join(changes)}the job now has {plural(hosts, 'host')} and {plural(world_size, 'rank')}"
+        case events.RendezvousChanged(problem):
+            return f"{problem}; until it is back, the group cannot change" if problem else "the rendezvous is back"
         case events.LoopStarted(name, int(total), int(each)):
             return f"{name}: global batch {total:,}, up to {each:,} per rank"
         case events.CheckpointWritten(step, _, names, size, seconds):
@@ -46,9 +51,13 @@ def sentence(event: events.Event) -> str | None:
             return "restarting from the beginning"
         case events.StopRequested(signal):
             return f"{signal}: saving and stopping"
-        case events.RunEnded(_, text) | events.Notice(text):
+        case events.RunEnded(_, text) | events.Notice(text) | events.Waiting(text):
             return text
     return None
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names) if len(names) <= 3 else plural(len(names), "host")
 
 
 def plural(count: int, noun: str) -> str:

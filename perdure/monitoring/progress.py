@@ -15,6 +15,7 @@ class Progress:
         self.state = "starting"
         self.run_id = ""
         self.world_size = 0
+        self.hosts = 0
         self.generation = 0
         self.restarts = 0
         self.step = 0
@@ -22,7 +23,9 @@ class Progress:
         self.step_in_epoch = 0
         self.total_steps: int | None = None
         self.snapshot_step: int | None = None
+        self.copied_step: int | None = None
         self.checkpoint_step: int | None = None
+        self.rendezvous_up = True
         self.values: dict[str, float] = {}
         self.last_failure: str | None = None
         self._samples: deque[tuple[float, int]] = deque(maxlen=_RATE_WINDOW)
@@ -36,7 +39,12 @@ class Progress:
                 self.step = event.checkpoint_step or 0
             case events.GenerationStarted():
                 self._enter("running")
-                self.generation = event.generation
+                self.generation, self.restarts = event.generation, event.restarts
+                self.hosts, self.world_size = event.hosts, event.world_size
+            case events.Waiting():
+                self._enter("waiting")
+            case events.RendezvousChanged():
+                self.rendezvous_up = event.problem is None
             case events.LoopStarted():
                 self._enter("training")
                 self._samples.clear()
@@ -46,6 +54,8 @@ class Progress:
                 self._enter("running")
             case events.SnapshotTaken():
                 self.snapshot_step = event.step
+            case events.SnapshotCopied():
+                self.copied_step = event.step
             case events.CheckpointWritten():
                 self.checkpoint_step = event.step
             case events.WorkerFailed():

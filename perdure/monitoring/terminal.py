@@ -38,7 +38,7 @@ class Terminal:
             if event.time - self._shown >= interval and self._progress.steps_per_second:
                 self._shown = event.time
                 self._show()
-        elif self._rows and not isinstance(event, events.SnapshotTaken):
+        elif self._rows and not isinstance(event, events.SnapshotTaken | events.SnapshotCopied):
             self._show()
 
     def close(self) -> None:

@@ -1,8 +1,7 @@
 """A folder of durable checkpoints: writing one, choosing one to resume from, and letting old ones go."""
 
-import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,20 +12,11 @@ import xxhash
 from perdure.errors import UsageError
 from perdure.events import Emit, Notice, printable
 from perdure.files import scratch_name, sync_directory, write_atomically
-from perdure.state.manifest import (
-    FILE_NAME,
-    FORMAT_VERSION,
-    Damaged,
-    File,
-    Manifest,
-    read_blocks,
-    read_manifest,
-)
-from perdure.state.snapshot import Slot, SnapshotId
+from perdure.state.lineage import Lineage
+from perdure.state.manifest import FILE_NAME, FORMAT_VERSION, Damaged, File, Manifest, read_blocks, read_manifest
+from perdure.state.snapshot import Files, Part, SnapshotId
 
 KEEP = 3
-
-_FOLDER = re.compile(r"step-(\d+)-g(\d+)-b(\d+)")
 
 
 class Checkpoint(NamedTuple):
@@ -35,119 +25,126 @@ class Checkpoint(NamedTuple):
 
 
 class _Receipt(msgspec.Struct):
-    replicated: dict[int, File]
+    replicated: File
     ranks: dict[int, File]
 
 
 class Checkpoints:
     def __init__(self, root: Path) -> None:
+        self.lineage = Lineage(root / ".lineage")
         self._root = root
 
     def next_generation(self) -> int:
-        """A generation number that no folder here has used, so that nothing is ever overwritten."""
-        return max((id.generation for id in self._folders()), default=-1) + 1
+        """A generation number that nothing here has used, so that nothing is ever overwritten."""
+        return max([self.lineage.newest_generation(), *(id.generation for id in self._ids())]) + 1
 
-    def newest_good(self, emit: Emit) -> Checkpoint | None:
-        """The newest checkpoint that verifies, or None if there has never been one."""
+    def newest_good(self, emit: Emit, newer_than: SnapshotId | None = None) -> Checkpoint | None:
+        """The newest checkpoint of the kept history that verifies, or None if that has never had one."""
         faults = []
-        for folder in self._committed().values():
+        for id in self._restorable():
+            if newer_than and id <= newer_than:
+                break
             try:
-                manifest = read_manifest(folder)
-                manifest.verify(folder)
+                checkpoint = self.open(id)
+                checkpoint.manifest.verify(checkpoint.folder)
             except Damaged as fault:
-                faults.append(printable(f"{folder}: {fault}"))
+                faults.append(printable(f"{self._root / id.name}: {fault}"))
                 continue
             for skipped in faults:
                 emit(Notice(f"skipping the damaged checkpoint {skipped}"))
-            return Checkpoint(folder, manifest)
-        if faults:
+            return checkpoint
+        if faults and not newer_than:
             raise UsageError(f"no checkpoint is good, and the newest is {faults[0]}; --fresh starts over")
         return None
 
-    def write(
-        self, id: SnapshotId, slots: Mapping[int, Slot], world_size: int, names: Sequence[str]
-    ) -> Checkpoint | None:
-        """Write the files of the ranks in `slots`, and commit the checkpoint if they were the last missing."""
-        folder = self._folder(id)
+    def open(self, id: SnapshotId) -> Checkpoint:
+        return Checkpoint(self._root / id.name, read_manifest(self._root / id.name))
+
+    def is_committed(self, id: SnapshotId) -> bool:
+        return (self._root / id.name / FILE_NAME).exists()
+
+    def write(self, files: Files, part: Part, replicated: Iterable[bytes]) -> Checkpoint | None:
+        """Write one part, and commit the checkpoint if that was the last one missing."""
+        folder = self._root / files.id.name
         folder.mkdir(parents=True, exist_ok=True)
         sync_directory(self._root)
         receipt = _Receipt(
-            {rank: _copy(slot.replicated, folder, f"replicated-{rank:05}") for rank, slot in slots.items()},
-            {rank: _copy(slot.own, folder, f"rank-{rank:05}") for rank, slot in slots.items()},
+            _store(replicated, folder, f"replicated-{part.index:05}-of-{part.count:05}"),
+            {rank: _store(read_blocks(file), folder, f"rank-{rank:05}") for rank, file in files.own.items()},
         )
-        if len(slots) < world_size:
-            # Writers do not talk to each other. Each leaves a receipt, and whoever finds them all commits.
-            write_atomically(folder / f"receipt-{min(slots):05}.json", [msgspec.json.encode(receipt)])
-            for path in folder.glob("receipt-*.json"):
-                other = msgspec.json.decode(path.read_bytes(), type=_Receipt)
-                receipt.replicated |= other.replicated
-                receipt.ranks |= other.ranks
-            if len(receipt.ranks) < world_size:
-                return None
-        replicated = [file for _, file in sorted(receipt.replicated.items())]
-        ranks = [file for _, file in sorted(receipt.ranks.items())]
-        return self._commit(folder, Manifest(FORMAT_VERSION, id, sorted(names), replicated, ranks))
-
-    def is_committed(self, id: SnapshotId) -> bool:
-        return (self._folder(id) / FILE_NAME).exists()
-
-    def add_names(self, id: SnapshotId, names: Sequence[str]) -> Checkpoint:
-        folder = self._folder(id)
-        manifest = read_manifest(folder)
-        return self._commit(folder, msgspec.structs.replace(manifest, names=sorted({*manifest.names, *names})))
-
-    def _commit(self, folder: Path, manifest: Manifest) -> Checkpoint:
+        receipts = _exchange(receipt, folder, part) if part.count > 1 else [receipt]
+        ranks = {rank: file for receipt in receipts for rank, file in receipt.ranks.items()}
+        if len(ranks) < files.world_size:
+            return None
+        slices, own = [receipt.replicated for receipt in receipts], [ranks[rank] for rank in sorted(ranks)]
+        manifest = Manifest(FORMAT_VERSION, files.id, sorted(files.names), slices, own)
         manifest.write(folder)
-        for name in manifest.names:
-            with suppress(OSError):  # a convenience that not every file system offers; the manifest decides
-                link = scratch_name(self._root / name)
-                link.symlink_to(folder.name)
-                link.replace(self._root / name)
-        self._prune(manifest.id)
         return Checkpoint(folder, manifest)
 
-    def _prune(self, newest: SnapshotId) -> None:
-        names = {}
-        for id, folder in self._committed().items():
-            try:
-                names[id] = read_manifest(folder).names
-            except Damaged:
-                names[id] = []
-        kept = worth_keeping(names)
-        for id, folder in self._folders().items():
+    def add_names(self, id: SnapshotId, names: Sequence[str]) -> Checkpoint:
+        folder, manifest = self.open(id)
+        manifest = msgspec.structs.replace(manifest, names=sorted({*manifest.names, *names}))
+        manifest.write(folder)
+        return Checkpoint(folder, manifest)
+
+    def tidy(self, newest: SnapshotId, anchor: SnapshotId | None = None) -> None:
+        """Point each name at its newest checkpoint, and delete those before `newest` that are not worth keeping."""
+        names = {id: self._names(id) for id in self._restorable()}
+        if newest not in names:
+            return
+        for name, id in _newest_by_name(names).items():
+            with suppress(OSError):  # a convenience that not every file system offers; the manifest decides
+                link = scratch_name(self._root / name)
+                link.symlink_to(id.name)
+                link.replace(self._root / name)
+        kept = worth_keeping(names, anchor)
+        for id in self._ids():
             if id < newest and id not in kept:
-                (folder / FILE_NAME).unlink(missing_ok=True)  # first, so that a half-deleted one is never chosen
-                shutil.rmtree(folder, ignore_errors=True)
+                (self._root / id.name / FILE_NAME).unlink(missing_ok=True)  # first: half of one is never chosen
+                shutil.rmtree(self._root / id.name, ignore_errors=True)
+        self.lineage.forget_up_to(min(kept).generation)
 
-    def _folder(self, id: SnapshotId) -> Path:
-        return self._root / f"step-{id.step:09}-g{id.generation}-b{id.boundary}"
+    def _names(self, id: SnapshotId) -> list[str]:
+        try:
+            return self.open(id).manifest.names
+        except Damaged:
+            return []
 
-    def _folders(self) -> dict[SnapshotId, Path]:
+    def _ids(self) -> list[SnapshotId]:
         """Newest first."""
-        matches = ((_FOLDER.fullmatch(path.name), path) for path in self._root.glob("step-*"))
-        folders = {SnapshotId(int(m[2]), int(m[3]), int(m[1])): path for m, path in matches if m}
-        return dict(sorted(folders.items(), reverse=True))
+        return sorted(filter(None, (SnapshotId.parse(path.name) for path in self._root.glob("step-*"))), reverse=True)
 
-    def _committed(self) -> dict[SnapshotId, Path]:
-        return {id: folder for id, folder in self._folders().items() if (folder / FILE_NAME).exists()}
+    def _restorable(self) -> list[SnapshotId]:
+        return [id for id in self.lineage.kept(self._ids()) if self.is_committed(id)]
 
 
-def worth_keeping(names: Mapping[SnapshotId, Sequence[str]]) -> set[SnapshotId]:
-    """The newest checkpoint of each of the last `KEEP` steps that have one, and the newest of each name."""
-    by_step: dict[int, SnapshotId] = {}
-    by_name: dict[str, SnapshotId] = {}
-    for id in sorted(names, reverse=True):
-        by_step.setdefault(id.step, id)
-        for name in names[id]:
-            by_name.setdefault(name, id)
-    return {*list(by_step.values())[:KEEP], *by_name.values()}
+def worth_keeping(names: Mapping[SnapshotId, Sequence[str]], anchor: SnapshotId | None = None) -> set[SnapshotId]:
+    """The newest checkpoint of each of the last `KEEP` steps that have one, of each name, and up to `anchor`."""
+    by_step = {id.step: id for id in sorted(names)}
+    up_to_anchor = sorted(id for id in names if anchor and id <= anchor)
+    return {*sorted(by_step.values())[-KEEP:], *_newest_by_name(names).values(), *up_to_anchor[-1:]}
 
 
-def _copy(descriptor: int, folder: Path, stem: str) -> File:
+def _newest_by_name(names: Mapping[SnapshotId, Sequence[str]]) -> dict[str, SnapshotId]:
+    return {name: id for id in sorted(names) for name in names[id]}
+
+
+def _exchange(mine: _Receipt, folder: Path, part: Part) -> list[_Receipt]:
+    """Writers do not talk to each other. Each leaves a receipt, and whoever finds them all commits."""
+    # By name and not from a listing, which NFS may answer from its cache.
+    paths = [folder / f"receipt-{index:05}-of-{part.count:05}.json" for index in range(part.count)]
+    write_atomically(paths[part.index], [msgspec.json.encode(mine)])
+    try:
+        return [msgspec.json.decode(path.read_bytes(), type=_Receipt) for path in paths]
+    except FileNotFoundError:
+        return []
+
+
+def _store(blocks: Iterable[bytes], folder: Path, stem: str) -> File:
     path, checksum = folder / f"{stem}.safetensors", xxhash.xxh3_128()
 
     def summed_blocks() -> Iterator[bytes]:
-        for block in read_blocks(descriptor):
+        for block in blocks:
             checksum.update(block)
             yield block
 

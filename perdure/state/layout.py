@@ -51,6 +51,11 @@ class Chunk(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape) * self.spec.dtype.itemsize
 
+    @property
+    def offset(self) -> int:
+        """How many of the whole tensor's bytes come before it."""
+        return 0 if self.rows is None else Chunk(self.spec, range(self.rows.start)).size
+
     def of(self, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
         tensor = tensors[self.spec.key]
         return tensor if self.rows is None else tensor[self.rows.start : self.rows.stop]

@@ -1,6 +1,7 @@
 """The manifest: the file whose presence commits a checkpoint, and whose checksums vouch for it."""
 
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -72,8 +73,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise Damaged(f"{FILE_NAME}: {error}") from None
 
 
-def read_blocks(descriptor: int) -> Iterator[bytes]:
-    offset = 0
-    while block := os.pread(descriptor, _BLOCK, offset):
+def read_blocks(descriptor: int, offset: int = 0, end: int = sys.maxsize) -> Iterator[bytes]:
+    while offset < end and (block := os.pread(descriptor, min(_BLOCK, end - offset), offset)):
         offset += len(block)
         yield block

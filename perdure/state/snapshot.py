@@ -1,12 +1,14 @@
 """The names by which processes speak of a snapshot."""
 
-from typing import NamedTuple
+import os
+import re
+from typing import NamedTuple, Self
 
 from msgspec import Struct
 
 from perdure.events import Tier
 
-# One being written, the newest whole one, and two that checkpoints may hold while the disk is slow.
+# One being written, the newest whole one, the anchor and the next anchor. Checkpoints hold some of these too.
 SLOTS = 4
 
 
@@ -17,12 +19,56 @@ class SnapshotId(Struct, frozen=True, order=True):
     boundary: int
     step: int
 
+    @property
+    def name(self) -> str:
+        return f"step-{self.step:09}-g{self.generation}-b{self.boundary}"
+
+    @classmethod
+    def parse(cls, name: str) -> Self | None:
+        match = re.fullmatch(r"step-(\d+)-g(\d+)-b(\d+)", name)
+        return cls(int(match[2]), int(match[3]), int(match[1])) if match else None
+
 
 class Slot(NamedTuple):
     """The descriptors of the two memory files that hold one rank's share of one snapshot."""
 
     replicated: int  # this rank's slice of what all ranks have in common
     own: int
+
+
+class Descriptor(int):
+    """A file descriptor that stays open for as long as anything refers to it."""
+
+    def __del__(self) -> None:
+        os.close(self)
+
+
+class Files(NamedTuple):
+    """The descriptors of what one host has of one snapshot."""
+
+    id: SnapshotId
+    world_size: int
+    names: tuple[str, ...]
+    replicated: list[int]  # the slices, or none
+    own: dict[int, int]  # by rank
+
+    def only(self, ranks: list[int], *, replicated: bool) -> "Files":
+        own = {rank: self.own[rank] for rank in ranks}
+        return self._replace(replicated=self.replicated if replicated else [], own=own)
+
+    def joined(self, other: "Files") -> "Files":
+        return self._replace(replicated=self.replicated or other.replicated, own=other.own | self.own)
+
+    @property
+    def size(self) -> int:
+        return sum(os.fstat(file).st_size for file in (*self.replicated, *self.own.values()))
+
+
+class Part(Struct, frozen=True):
+    """One writer's part of a checkpoint's replicated state."""
+
+    index: int
+    count: int
 
 
 class Share(Struct, frozen=True):

@@ -1,0 +1,62 @@
+"""Plans as events. Every host announces the same plans, so all tell the same story."""
+
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from perdure import events
+from perdure.daemon.rendezvous.records import Plan
+
+
+class Announcer:
+    def __init__(self, run_dir: Path, emit: events.Emit) -> None:
+        self.last_failure: events.WorkerFailed | None = None
+        self._run_dir = events.printable(str(run_dir))
+        self._emit = emit
+        self._started = False
+        self._last_running: Plan | None = None
+        self._unanswered: Plan | None = None  # with a failure, and no restart yet
+        self._noticed: float | None = None
+        self._failed_at: float | None = None
+
+    def run_started(self, run_id: str, world_size: int, step: int | None) -> None:
+        if not self._started:
+            self._started = True
+            self._emit(events.RunStarted(run_id, self._run_dir, world_size, step))
+
+    def trouble_noticed(self) -> None:
+        self._noticed = time.monotonic()
+
+    def announce(self, plan: Plan) -> None:
+        if plan.failure:
+            self.last_failure, self._unanswered = plan.failure, plan
+            self._failed_at = self._failed_at or self._noticed
+            self._emit(plan.failure)
+        self._noticed = None
+        if not plan.running:
+            return
+        self.run_started(plan.run_id, plan.world_size, plan.step if plan.origin else None)
+        if failed := self._unanswered:
+            redone = max(0, (failed.step_reached or 0) - plan.step)
+            self._emit(events.Restarting(plan.history.restarts, plan.step, redone))
+        if (last := self._last_running) and last.seats != plan.seats:
+            joined = [card.name for card in plan.seats if card not in last.seats]
+            left = [card.name for card in last.seats if card not in plan.seats]
+            self._emit(events.Regrouped(len(plan.seats), plan.world_size, joined, left))
+        if not plan.shared:
+            self._emit(
+                events.Notice(
+                    f"the hosts do not share the run directory {self._run_dir}, so NO CHECKPOINT IS WRITTEN: the job "
+                    "lives in memory alone, and a stop or the loss of two neighbouring hosts loses all its work"
+                )
+            )
+        self._last_running, self._unanswered = plan, None
+
+    def relay(self, event: events.Event) -> None:
+        """Pass on what the workers publish."""
+        if isinstance(event, events.Resumed) and self._failed_at:
+            event = replace(event, recovery_seconds=time.monotonic() - self._failed_at)
+        if isinstance(event, events.Resumed | events.Progressed):
+            self._failed_at = None
+        self._emit(event)

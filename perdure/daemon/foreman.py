@@ -1,0 +1,168 @@
+"""Seeing one generation through on this host, from the plan to the report of how it ended."""
+
+import asyncio
+from collections.abc import Iterable
+
+from perdure import events
+from perdure.daemon.announcer import Announcer
+from perdure.daemon.decisions import signal_name
+from perdure.daemon.generation import Generation, ending_now
+from perdure.daemon.launcher import Launcher
+from perdure.daemon.peers import wire
+from perdure.daemon.peers.courier import Courier
+from perdure.daemon.rendezvous.membership import Membership
+from perdure.daemon.rendezvous.records import Plan, Report
+from perdure.daemon.spawner import Spawner
+from perdure.daemon.stop import StopRequest
+from perdure.daemon.vault import Vault
+from perdure.daemon.waiting import Waiter
+from perdure.errors import UsageError
+from perdure.protocol import Crashed
+from perdure.state.manifest import Damaged
+
+_CAUSE_TIMEOUT = 2.0  # for the news of a death, once its bystanders have reported
+
+
+class Foreman:
+    def __init__(
+        self,
+        *,
+        membership: Membership,
+        vault: Vault,
+        courier: Courier,
+        launcher: Launcher,
+        spawner: Spawner,
+        stop: StopRequest,
+        waiter: Waiter,
+        announcer: Announcer,
+    ) -> None:
+        self._membership = membership
+        self._vault = vault
+        self._courier = courier
+        self._launcher = launcher
+        self._spawner = spawner
+        self._stop = stop
+        self._waiter = waiter
+        self._announcer = announcer
+
+    async def run(self, plan: Plan, seat: int) -> None:
+        """When this returns, the host has reported and has no workers."""
+        self._launcher.take_seat(plan, seat)
+        if report := await self._prepare(plan, seat):
+            self._membership.update(report=report, supplied=True)
+            return
+        self._membership.update(supplied=True)
+
+        generation = Generation(plan, seat, self._vault, self._waiter, self._announcer.relay)
+        next_seat = plan.seats[(seat + 1) % len(plan.seats)]
+        copying = asyncio.create_task(self._courier.keep_copying(next_seat, generation.to_copy, generation.copied))
+        try:
+            await generation.start(self._launcher, self._spawner)
+            await self._watch(generation)
+            self._announcer.trouble_noticed()
+            report = await self._account_for(generation)
+            if report.outcome != "finished":  # the other hosts need not wait for this one to clear up
+                self._membership.update(report=report)
+            if report.outcome != "paused" and not self._stop.signal and not generation.unfit:
+                await generation.let_go(self._stop.grace, lambda: self._stop.signal or self._spawner.lost)
+            await generation.end(self._spawner)
+        finally:
+            copying.cancel()
+        self._launcher.end_generation()
+        if report.outcome == "finished":
+            self._membership.update(report=Report("finished", report.endings, late_names=sorted(generation.late_names)))
+        elif generation.unfit and not self._stop.signal:
+            self._spawner.adapt(generation.unfit)
+
+    @property
+    def _over_elsewhere(self) -> bool:
+        return self._membership.superseded or self._membership.view.broken
+
+    async def _prepare(self, plan: Plan, seat: int) -> Report | None:
+        """Have the state here that the ranks go on from. A report if that cannot be, or need not be any more."""
+        ranks = plan.ranks_at(seat)
+        preparing = asyncio.create_task(self._fetch_origin(plan, seat, ranks))
+        preparing.add_done_callback(lambda _: self._waiter.wake())
+        await self._waiter.until(lambda: preparing.done() or self._stop.signal or self._over_elsewhere, None)
+        preparing.cancel()
+        await asyncio.wait([preparing])
+        match None if preparing.cancelled() else preparing.exception():
+            case Damaged() | UsageError() as error:
+                text = f"{self._membership.me.card.name} cannot read the checkpoint of step {plan.step:,}: {error}"
+                crash = Crashed("refusal", events.printable(f"{text}; is the run directory shared?"), "")
+                return Report("failed", [ending_now(ranks[0], crash)])
+            case error if isinstance(error, wire.FAILURES):
+                crash = Crashed("connection", f"ConnectionError: cannot fetch the state: {wire.explain(error)}", "")
+                return Report("failed", [ending_now(ranks[0], crash)])
+            case error if error:
+                raise error
+        if self._stop.signal:
+            return Report("dismissed")
+        return Report("interrupted") if self._over_elsewhere or preparing.cancelled() else None
+
+    async def _fetch_origin(self, plan: Plan, seat: int, ranks: Iterable[int]) -> None:
+        await self._vault.begin(plan, seat)
+        if (origin := plan.origin) and origin.holders:
+            if duty := plan.writers.get(self._membership.id):
+                self._vault.save(origin.id, duty)
+            saved_by = next(iter(origin.holders.values())).world_size
+            await self._courier.gather(plan, {rank if rank < saved_by else 0 for rank in ranks}, seat)
+
+    async def _watch(self, generation: Generation) -> None:
+        """Return when the generation is over, or should be."""
+
+        def over() -> bool:
+            here = generation.all_exited or generation.troubled or self._spawner.lost
+            return bool(here or self._stop.signal or self._over_elsewhere)
+
+        await self._waiter.until(lambda: over() or self._membership.view.wants_to_grow, None)
+        if not over() and generation.uses_perdure:  # any other script has no boundary to wait for
+            generation.request_stop(0)
+            await self._waiter.until(over, None)
+
+    async def _account_for(self, generation: Generation) -> Report:
+        stop, until = self._stop, self._waiter.until
+        if generation.troubled and not generation.stopped and not generation.unfit:
+            alone = len(self._membership.plan.seats) == 1
+
+            def explained() -> bool:
+                elsewhere = self._over_elsewhere or (alone and generation.all_exited)
+                return bool(generation.cause_is_here or elsewhere or stop.signal)
+
+            await until(explained, _CAUSE_TIMEOUT)
+        if generation.stopped:
+            await until(lambda: generation.all_exited or stop.signal or self._spawner.lost, stop.grace)
+        if stop.signal:  # never "finished": a script's own handler may have exited with 0
+            await self._obey_stop(generation)
+            return Report("paused" if generation.stopped else "dismissed")
+        if stopped := generation.stopped:
+            if not stopped.signal or stopped.rank not in generation.ranks:
+                return Report("paused")
+            crash = Crashed("signal", f"was sent {signal_name(stopped.signal)}", "")
+            return Report("failed", [ending_now(stopped.rank, crash)], generation.step)
+        if self._spawner.lost and not generation.all_exited:
+            crash = Crashed("signal", "lost its parent, the fork server,", "")
+            return Report("failed", [ending_now(generation.ranks[0], crash)], generation.step)
+        if generation.unfit:
+            return Report("dismissed")
+        endings = generation.endings(self._launcher)
+        if generation.troubled:
+            return Report("failed", endings, generation.step)
+        if generation.all_exited:
+            return Report("finished", [min(endings, key=lambda ending: ending.time)])
+        return Report("interrupted" if self._over_elsewhere else "dismissed", endings, generation.step)
+
+    async def _obey_stop(self, generation: Generation) -> None:
+        def over() -> bool:
+            broken = generation.in_loop and (generation.troubled or self._over_elsewhere) and not generation.stopped
+            return generation.all_exited or broken or self._stop.impatient or self._spawner.lost
+
+        generation.request_stop(self._stop.signal)
+        grace = self._stop.grace_in_loop if generation.in_loop else self._stop.grace
+        while not await self._waiter.until(lambda: over() or generation.debugging, grace) or not over():
+            if not generation.debugging:
+                if not generation.stopped:
+                    self._announcer.relay(events.Notice(f"the workers have not stopped in {grace:g} s, and are killed"))
+                return
+            await self._waiter.until(lambda: over() or not generation.debugging, None)
+            self._stop.start_the_clock()

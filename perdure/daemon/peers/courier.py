@@ -1,0 +1,135 @@
+"""Carrying state between hosts' memories."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Iterable
+
+import psutil
+
+from perdure.daemon.peers import wire
+from perdure.daemon.peers.messages import Accepted, Declined, Fetch, Parcel, call
+from perdure.daemon.rendezvous.origins import holder_of
+from perdure.daemon.rendezvous.records import Card, Plan
+from perdure.daemon.vault import Vault
+from perdure.events import Emit, Notice, SnapshotCopied
+from perdure.state.snapshot import Files, SnapshotId
+
+_RETRY_PAUSE = 1.0
+
+
+class Courier:
+    def __init__(self, vault: Vault, key: bytes, generation: Callable[[], int], emit: Emit) -> None:
+        self._vault = vault
+        self._key = key
+        self._generation = generation
+        self._emit = emit
+
+    async def gather(self, plan: Plan, ranks: Iterable[int], place: int) -> None:
+        """Fetch what this host lacks of the origin's replicated state and of `ranks`. Raises wire.FAILURES."""
+        origin = plan.origin
+        assert origin
+        here = self._vault.files(origin.id)
+        wanted: dict[str, list[int]] = {}
+        for rank in ranks:
+            if not here or rank not in here.own:
+                wanted.setdefault(holder_of(origin, rank), []).append(rank)
+        supplier = None
+        if not here or not here.replicated:
+            suppliers = [host for host, holding in origin.holders.items() if holding.replicated]
+            wanted.setdefault(supplier := suppliers[place % len(suppliers)], [])
+        for host, its_ranks in wanted.items():
+            card = plan.card_of(host)
+            assert card
+            async with call(card, self._key) as connection:
+                connection.send(Fetch(plan.generation, origin.id, host == supplier, its_ranks))
+                parcel = await _answer(connection, Parcel)
+                _check_room(parcel)
+                self._vault.accept(await _unpack(connection, parcel))
+
+    async def keep_copying(self, peer: Card, ids: asyncio.Queue[SnapshotId], copied: Callable[[], None]) -> None:
+        """Give `peer` this host's per-rank state of each snapshot in `ids`, until cancelled."""
+        id, failures = await ids.get(), 0
+        while True:
+            try:
+                async with call(peer, self._key) as connection:
+                    while True:
+                        await self._push(connection, id)
+                        copied()
+                        id, failures = await ids.get(), 0
+            except wire.FAILURES as error:
+                if (failures := failures + 1) == 3:  # before that, it is most likely about to be found lost
+                    self._emit(Notice(f"cannot copy snapshots to {peer.name}: {wire.explain(error)}"))
+                await asyncio.sleep(_RETRY_PAUSE if failures > 1 else 0)
+
+    async def answer(self, connection: wire.Connection, request: Parcel | Fetch) -> None:
+        try:
+            if isinstance(request, Fetch):
+                await self._supply(connection, request)
+                return
+            while True:
+                await self._take(connection, request)
+                request = await connection.receive(Parcel, None)
+                assert isinstance(request, Parcel)
+        except wire.Refused as refusal:
+            connection.send(Declined(str(refusal)))
+
+    async def _push(self, connection: wire.Connection, id: SnapshotId) -> None:
+        began, files = time.monotonic(), self._vault.own_files(id)._replace(replicated=[])
+        connection.send(parcel := _parcel(files))
+        await _answer(connection, Accepted)
+        await _pack(connection, files, parcel)
+        await _answer(connection, Accepted)
+        self._emit(SnapshotCopied(id.step, files.size, time.monotonic() - began))
+
+    async def _take(self, connection: wire.Connection, parcel: Parcel) -> None:
+        self._check_generation(parcel.id.generation)
+        _check_room(parcel)
+        connection.send(Accepted())
+        files = await _unpack(connection, parcel)
+        self._check_generation(parcel.id.generation)
+        self._vault.accept(files)
+        connection.send(Accepted())
+
+    async def _supply(self, connection: wire.Connection, fetch: Fetch) -> None:
+        self._check_generation(fetch.generation)
+        files = self._vault.files(fetch.id)
+        if not files or not files.own.keys() >= set(fetch.ranks) or (fetch.replicated and not files.replicated):
+            raise wire.Refused(f"it does not have that state of step {fetch.id.step:,}")
+        files = files.only(fetch.ranks, replicated=fetch.replicated)
+        connection.send(parcel := _parcel(files))
+        await _pack(connection, files, parcel)
+
+    def _check_generation(self, theirs: int) -> None:
+        if theirs < self._generation():
+            raise wire.Refused(f"generation {theirs} is over")
+
+
+async def _answer(connection: wire.Connection, kind: type[Parcel] | type[Accepted]) -> Parcel:
+    answer: Parcel | Declined = await connection.receive(kind | Declined)
+    if isinstance(answer, Declined):
+        raise wire.Refused(answer.reason)
+    return answer
+
+
+def _parcel(files: Files) -> Parcel:
+    own = {rank: os.fstat(file).st_size for rank, file in files.own.items()}
+    return Parcel(files.id, files.world_size, [*files.names], [os.fstat(f).st_size for f in files.replicated], own)
+
+
+def _check_room(parcel: Parcel) -> None:
+    size, room = sum(parcel.replicated) + sum(parcel.own.values()), psutil.virtual_memory().available
+    if size > room:
+        raise wire.Refused(f"{size / 1e6:,.0f} MB of state do not fit in the {room / 1e6:,.0f} MB of free memory")
+
+
+async def _pack(connection: wire.Connection, files: Files, parcel: Parcel) -> None:
+    sizes = [*parcel.replicated, *parcel.own.values()]
+    for descriptor, size in zip([*files.replicated, *files.own.values()], sizes, strict=True):
+        await connection.send_file(descriptor, size)
+
+
+async def _unpack(connection: wire.Connection, parcel: Parcel) -> Files:
+    replicated = await connection.receive_files(parcel.replicated)
+    own = dict(zip(parcel.own, await connection.receive_files([*parcel.own.values()]), strict=True))
+    return Files(parcel.id, parcel.world_size, tuple(parcel.names), replicated, own)

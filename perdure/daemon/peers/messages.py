@@ -1,0 +1,65 @@
+"""The requests that a daemon answers on its peer port, and its answers."""
+
+import hmac
+from contextlib import AbstractAsyncContextManager
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from perdure.channel import MAX_DESCRIPTORS
+from perdure.daemon.peers import wire
+from perdure.daemon.rendezvous.records import Card
+from perdure.state.manifest import NAME_PATTERN
+from perdure.state.snapshot import SnapshotId
+
+_Size = Annotated[int, Meta(ge=0)]
+_MAX_FILES = 4 * MAX_DESCRIPTORS
+
+
+class _Message(Struct, frozen=True, tag=True):
+    pass
+
+
+class Watch(_Message, frozen=True):
+    """Answered with beats, for as long as the daemon lives."""
+
+
+class Beat(_Message, frozen=True):
+    finished: bool
+
+
+class Parcel(_Message, frozen=True):
+    """The sizes of the files that follow."""
+
+    id: SnapshotId
+    world_size: int
+    names: list[Annotated[str, Meta(pattern=NAME_PATTERN)]]
+    replicated: Annotated[list[_Size], Meta(max_length=_MAX_FILES)]
+    own: Annotated[dict[int, _Size], Meta(max_length=_MAX_FILES)]
+
+
+class Fetch(_Message, frozen=True):
+    generation: int
+    id: SnapshotId
+    replicated: bool
+    ranks: list[int]
+
+
+class Accepted(_Message, frozen=True):
+    pass
+
+
+class Declined(_Message, frozen=True):
+    reason: str
+
+
+Request = Watch | Parcel | Fetch
+
+
+def port_key(job_key: bytes, card: Card) -> bytes:
+    """With the token in it, a daemon that has taken over another's address is not mistaken for it."""
+    return hmac.digest(job_key, card.token.encode(), "sha256")
+
+
+def call(card: Card, job_key: bytes, timeout: float = wire.TIMEOUT) -> AbstractAsyncContextManager[wire.Connection]:
+    return wire.dial(card.address, card.port, port_key(job_key, card), timeout)

@@ -1,0 +1,104 @@
+"""Noticing that a seat is lost.
+
+A lease alone cannot tell: it lapses late when a host dies, and wrongly when etcd is the one in trouble. So each
+host also listens to the next seat in a ring, and past it for as long as those do not answer.
+"""
+
+import asyncio
+from collections.abc import Callable, Container, Sequence
+
+from perdure.daemon.peers import wire
+from perdure.daemon.peers.messages import Beat, Watch, call
+from perdure.daemon.rendezvous.records import Card, Loss
+
+BEAT = 0.25
+_DOUBT = 3  # missed beats, after which the next seat is listened to as well
+
+
+class _Post:
+    def __init__(self, card: Card, key: bytes, ttl: int, on_change: Callable[[], None]) -> None:
+        self.met = self.closed = self.finished = False
+        # Counted in this host's own ticks, so that one that was frozen itself does not blame the others.
+        self.missed = 0
+        self._ttl = ttl
+        self._on_change = on_change
+        self.task = asyncio.create_task(self._listen(card, key))
+
+    @property
+    def doubtful(self) -> bool:
+        return self.closed or self.missed >= _DOUBT
+
+    def loss(self, leased: bool) -> Loss | None:
+        """A host that etcd can hear and its peers cannot is of no use either, but gets longer to come back."""
+        if not self.closed and self.missed * BEAT < (3 * self._ttl if leased else self._ttl / 2):
+            return None
+        if not self.met:
+            return "absent"
+        return "finished" if self.finished else "closed" if self.closed else "silent"
+
+    async def _listen(self, card: Card, key: bytes) -> None:
+        while True:
+            answered = False
+            try:
+                async with call(card, key, self._ttl) as connection:
+                    connection.send(Watch())
+                    while beat := await connection.receive(Beat, self._ttl):
+                        news = self.doubtful or not self.met
+                        self.finished, self.missed, self.closed = beat.finished, 0, False
+                        self.met = answered = True
+                        if news:
+                            self._on_change()
+            except wire.FAILURES as error:
+                if not answered:  # a connection can break by itself; a second that does is news
+                    self.closed = isinstance(error, ConnectionError | EOFError | wire.Refused)
+                    self._on_change()
+                    await asyncio.sleep(BEAT)
+
+
+class Sentry:
+    def __init__(self, key: bytes, ttl: int, on_change: Callable[[], None]) -> None:
+        self._key = key
+        self._ttl = ttl
+        self._on_change = on_change
+        self._posts: dict[str, _Post] = {}
+        self._clock = asyncio.create_task(self._tick())
+
+    @property
+    def in_touch(self) -> bool:
+        return any(post.met and not post.doubtful for post in self._posts.values())
+
+    def survey(self, ring: Sequence[Card], leased: Container[str]) -> dict[str, Loss]:
+        """Listen to as much of `ring` as is needed, and say who of them is lost."""
+        posts, covered = {}, False
+        for card in ring:
+            if not covered or card.id not in leased:
+                post = posts[card.id] = self._posts.pop(card.id) if card.id in self._posts else self._new_post(card)
+                covered |= card.id in leased and not post.doubtful
+        for post in self._posts.values():
+            post.task.cancel()
+        self._posts = posts
+        return {id: loss for id, post in posts.items() if (loss := post.loss(id in leased))}
+
+    def close(self) -> None:
+        self.survey([], ())
+        self._clock.cancel()
+
+    def _new_post(self, card: Card) -> _Post:
+        return _Post(card, self._key, self._ttl, self._on_change)
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(BEAT)
+            for post in self._posts.values():
+                post.missed += 1
+            if any(post.doubtful for post in self._posts.values()):
+                self._on_change()
+
+
+async def answer_watch(connection: wire.Connection, finished: Callable[[], bool]) -> None:
+    while True:
+        connection.send(Beat(finished()))
+        try:
+            await connection.receive(Watch, BEAT)  # nothing comes but the connection's end
+        except TimeoutError:
+            continue

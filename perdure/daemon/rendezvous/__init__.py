@@ -1,0 +1,1 @@
+"""How hosts find each other and agree on who is in the group."""

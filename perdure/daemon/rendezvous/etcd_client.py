@@ -1,0 +1,148 @@
+"""One connection to one member of etcd. Every call has a deadline, and every failure says what to mend."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from perdure.daemon.rendezvous.board import Unreachable
+from perdure.daemon.rendezvous.settings import Endpoint, Settings
+from perdure.errors import UsageError
+
+
+@contextmanager
+def _grpc_settings() -> Iterator[None]:
+    """gRPC takes these from the environment alone, and the workers must not inherit them."""
+    wanted = {"GRPC_VERBOSITY": "NONE", "GRPC_ENABLE_FORK_SUPPORT": "0"}
+    added = {name: value for name, value in wanted.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
+
+
+with _grpc_settings():
+    import grpc
+    from pyetcd import etcdrpc
+
+_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # or a new channel would inherit the last one's back-off
+    ("grpc.max_receive_message_length", 1 << 26),
+    ("grpc.dns_min_time_between_resolutions_ms", 100),
+]
+_TLS_TROUBLES = {
+    "CERTIFICATE_VERIFY_FAILED": "its certificate is not signed by ca_cert",
+    "Hostname Verification": "its certificate is not for that name",
+    "not in peer certificate": "its certificate is not for that name",
+    "WRONG_VERSION_NUMBER": "it does not speak TLS",
+    "ALERT": "it refuses this host's certificate; see ssl_cert and ssl_cert_key",
+}
+
+
+class EtcdClient:
+    def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
+        self._endpoint = endpoint
+        self._settings = settings
+        self._deadline = max(1.0, settings.ttl / 3)  # short enough to save the lease through another member
+        # A member that is cut off from its leader would otherwise keep a watch open and say nothing.
+        self._metadata: tuple[tuple[str, str], ...] = (("hasleader", "true"),)
+        with _grpc_settings():
+            if settings.tls:
+                credentials = grpc.ssl_channel_credentials(*settings.tls)
+                self._channel = grpc.aio.secure_channel(f"dns:///{endpoint}", credentials, _OPTIONS)
+            else:
+                self._channel = grpc.aio.insecure_channel(f"dns:///{endpoint}", _OPTIONS)
+        self._keys = etcdrpc.KVStub(self._channel)
+        self._leases = etcdrpc.LeaseStub(self._channel)
+
+    async def log_in(self) -> None:
+        if self._settings.user:
+            request = etcdrpc.AuthenticateRequest(name=self._settings.user, password=self._settings.password)
+            answer = await self._call(etcdrpc.AuthStub(self._channel).Authenticate, request, patience=5)
+            self._metadata += (("token", answer.token),)
+
+    async def read(self, key: bytes, *, prefix: bool = False) -> tuple[list[Any], int]:
+        """The entries, oldest first, and the revision at which they were read."""
+        request = etcdrpc.RangeRequest(key=key, range_end=_end_of(key) if prefix else b"")
+        answer = await self._call(self._keys.Range, request, patience=3 if prefix else 1)
+        return sorted(answer.kvs, key=lambda entry: entry.create_revision), answer.header.revision
+
+    async def put(self, key: bytes, value: bytes, lease: int) -> None:
+        await self._call(self._keys.Put, etcdrpc.PutRequest(key=key, value=value, lease=lease))
+
+    async def swap(self, key: bytes, value: bytes, lease: int, revision: int) -> None:
+        """Put, if the key was last changed at `revision`."""
+        unchanged = etcdrpc.Compare(key=key, target="MOD", result="EQUAL", mod_revision=revision)
+        put = etcdrpc.RequestOp(request_put=etcdrpc.PutRequest(key=key, value=value, lease=lease))
+        await self._call(self._keys.Txn, etcdrpc.TxnRequest(compare=[unchanged], success=[put]))
+
+    async def grant(self, seconds: int) -> int:
+        return int((await self._call(self._leases.LeaseGrant, etcdrpc.LeaseGrantRequest(TTL=seconds))).ID)
+
+    async def renew(self, lease: int) -> bool:
+        """Whether the lease was still there to renew."""
+        with self._explained():
+            requests = [etcdrpc.LeaseKeepAliveRequest(ID=lease)]
+            async for answer in self._leases.LeaseKeepAlive(iter(requests), self._deadline, self._metadata):
+                return bool(answer.TTL > 0)
+        raise Unreachable(f"etcd at {self._endpoint} did not renew the lease")
+
+    async def revoke(self, lease: int) -> None:
+        await self._call(self._leases.LeaseRevoke, etcdrpc.LeaseRevokeRequest(ID=lease))
+
+    async def watch(self, prefix: bytes, after: int) -> AsyncIterator[list[Any]]:
+        """Batches of events. It never ends but by raising."""
+        create = etcdrpc.WatchCreateRequest(key=prefix, range_end=_end_of(prefix), start_revision=after + 1)
+        with self._explained():
+            stream = etcdrpc.WatchStub(self._channel).Watch(metadata=self._metadata)
+            try:
+                await stream.write(etcdrpc.WatchRequest(create_request=create))
+                while (answer := await stream.read()) is not grpc.aio.EOF and not answer.canceled:
+                    yield answer.events
+            except asyncio.InvalidStateError:  # it had ended before the request was written
+                pass
+            finally:
+                stream.cancel()
+        raise Unreachable(f"etcd at {self._endpoint} ended the watch")
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def _call(self, method: Any, request: Any, patience: int = 1) -> Any:
+        with self._explained():
+            return await method(request, timeout=patience * self._deadline, metadata=self._metadata)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.aio.AioRpcError as error:
+            raise self._explain(error.code(), error.details() or "") from None
+
+    def _explain(self, code: grpc.StatusCode, details: str) -> Exception:
+        etcd, settings = f"etcd at {self._endpoint}", self._settings
+        if "authentication failed" in details:
+            return UsageError(f"{etcd} refuses the password of the user {settings.user}")
+        if "authentication is not enabled" in details:
+            return UsageError(f"{etcd} has no users, and --rdzv-conf names one")
+        if "user name is empty" in details:
+            return UsageError(f"{etcd} wants a login: give user in --rdzv-conf, and PERDURE_ETCD_PASSWORD")
+        if code == grpc.StatusCode.PERMISSION_DENIED:
+            return UsageError(f"{etcd} does not let this user read and write under {settings.prefix}/")
+        for sign, trouble in _TLS_TROUBLES.items():
+            if sign in details:
+                return UsageError(f"cannot use {etcd}: {trouble}")
+        if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+            return Unreachable(f"{etcd} does not answer")
+        reason = details.rpartition("last error: ")[2].rpartition(f"{self._endpoint.port}: ")[2]
+        if "Connection refused" not in details and "failed to connect" in details:
+            reason += "; does it want a client certificate?" if settings.tls else "; does it want TLS?"
+        return Unreachable(f"cannot reach {etcd}: {reason}")
+
+
+def _end_of(prefix: bytes) -> bytes:
+    return prefix[:-1] + bytes([prefix[-1] + 1])

@@ -1,0 +1,146 @@
+"""What hosts put on the board: each a record of itself, and together one plan."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from perdure.daemon.decisions import End, Ending, History
+from perdure.events import WorkerFailed
+from perdure.state.snapshot import Part, SnapshotId
+
+PROTOCOL = 1
+
+# "absent" is for a host that never answered, "finished" for one that went away with its work done.
+Loss = Literal["closed", "silent", "absent", "finished"]
+
+
+class Card(Struct, frozen=True):
+    id: str  # new at every start of a daemon: names and addresses may be shared or reused
+    name: str
+    address: str
+    port: int
+    token: str  # part of the key to that port
+    ranks: int
+    node_rank: int | None = None
+
+
+class Terms(Struct, frozen=True):
+    """What all hosts of a job must have in common. Every version of the protocol must be able to read this."""
+
+    protocol: int
+    launcher: str = ""
+    min_hosts: int = 0
+    max_hosts: int = 0
+    loopback: bool = False
+    secret_proof: str = ""
+
+    def difference(self, other: "Terms") -> str:
+        if other.protocol != self.protocol:
+            return f"speaks version {other.protocol} of perdure's protocol, and this host version {self.protocol}"
+        if other.launcher != self.launcher:
+            return f"runs {other.launcher}, and this host {self.launcher}"
+        if other.nnodes != self.nnodes:
+            return f"has --nnodes={other.nnodes}, and this host --nnodes={self.nnodes}"
+        if other.loopback != self.loopback:
+            return (
+                f"cannot {'be reached at its' if other.loopback else 'reach this'} loopback address; give --local-addr"
+            )
+        return "has another PERDURE_JOB_SECRET than this host"
+
+    @property
+    def nnodes(self) -> str:
+        return f"{self.min_hosts}:{self.max_hosts}" if self.min_hosts != self.max_hosts else str(self.min_hosts)
+
+
+class Holding(Struct, frozen=True):
+    """What a host has in memory of one snapshot."""
+
+    id: SnapshotId
+    world_size: int
+    replicated: bool
+    ranks: list[int]
+    duty: "Duty | None" = None  # if it took the snapshot, its part of a checkpoint of it
+
+
+class Duty(Struct, frozen=True):
+    part: Part
+    ranks: list[int]
+
+
+class Report(Struct, frozen=True):
+    """How a host's workers ended.
+
+    paused: at a boundary, as all ranks agreed. dismissed: their daemon ended them for a reason of its own.
+    interrupted: it did so on news from another host.
+    """
+
+    outcome: Literal["finished", "paused", "dismissed", "interrupted", "failed"]
+    endings: list[Ending] = []
+    step: int | None = None
+    late_names: list[str] = []
+
+
+class Ready(Struct, frozen=True):
+    """A host has no workers, and waits for the next plan."""
+
+    holdings: list[Holding]
+    store_port: int  # already listening, in case it is given rank 0
+
+
+class Member(Struct, frozen=True):
+    card: Card
+    terms: Terms
+    leaving: bool = False
+    # The rest is about one plan, and means nothing under another.
+    generation: int = -1
+    supplied: bool = False  # it needs nothing more from other hosts' memory
+    losses: dict[str, Loss] = {}
+    report: Report | None = None
+    ready: Ready | None = None
+
+
+class Origin(Struct, frozen=True):
+    """A state to go on from, and who has it in memory. If nobody has, it is a checkpoint."""
+
+    id: SnapshotId
+    holders: dict[str, Holding] = {}
+
+
+class Plan(Struct, frozen=True):
+    """One generation. A plan that is not `running` waits for more hosts, or ends the job."""
+
+    generation: int = -1
+    protocol: int = PROTOCOL
+    run_id: str = ""
+    running: bool = False
+    seats: list[Card] = []
+    vacant: list[int] = []  # the places among the seats that newcomers fill first
+    leavers: list[Card] = []
+    store_port: int = 0
+    shared: bool = True  # whether all hosts see one run directory
+    origin: Origin | None = None
+    writers: dict[str, Duty] = {}  # of a checkpoint of the origin
+    heirs: dict[str, list[int]] = {}  # who keeps the leavers' ranks while the job waits
+    history: History = History()
+    failure: WorkerFailed | None = None  # that ended the generation before
+    step_reached: int | None = None  # by that generation
+    end: End | None = None
+    late_names: list[str] = []
+
+    @property
+    def world_size(self) -> int:
+        return sum(card.ranks for card in self.seats)
+
+    @property
+    def step(self) -> int:
+        return self.origin.id.step if self.origin else 0
+
+    def index_of(self, host: str) -> int | None:
+        return next((index for index, card in enumerate(self.seats) if card.id == host), None)
+
+    def ranks_at(self, index: int) -> range:
+        first = sum(card.ranks for card in self.seats[:index])
+        return range(first, first + self.seats[index].ranks)
+
+    def card_of(self, host: str) -> Card | None:
+        return next((card for card in self.seats + self.leavers if card.id == host), None)

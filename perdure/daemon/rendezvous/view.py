@@ -1,0 +1,119 @@
+"""What the board says at one moment, and what follows from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from perdure.daemon.rendezvous.records import Card, Holding, Loss, Member, Plan, Report, Terms
+
+
+@dataclass(frozen=True)
+class View:
+    plan: Plan
+    members: Mapping[str, Member]  # those with a lease, oldest first
+    terms: Terms
+
+    @cached_property
+    def seats(self) -> dict[str, Card]:
+        return {card.id: card for card in self.plan.seats}
+
+    @cached_property
+    def current(self) -> dict[str, Member]:
+        """The members that have seen the plan."""
+        return {id: member for id, member in self.members.items() if member.generation == self.plan.generation}
+
+    @cached_property
+    def lost(self) -> dict[str, Loss]:
+        """When hosts accuse each other, the one that has lost the most peers is the one that is cut off."""
+        accusers = [(id, member.losses) for id, member in self.current.items() if member.losses]
+        lost: dict[str, Loss] = {}
+        for accuser, losses in sorted(accusers, key=lambda entry: (entry[0] not in self.seats, len(entry[1]))):
+            for id, loss in losses.items() if accuser not in lost else ():
+                # A newcomer that cannot reach a seat says more about its own network than about the seat.
+                credible = accuser in self.seats or id not in self.members or loss in ("closed", "finished")
+                if credible and id in self.seats:
+                    lost.setdefault(id, loss)
+        return lost
+
+    @cached_property
+    def reports(self) -> dict[str, Report]:
+        posted = {id: member.report for id, member in self.current.items() if member.report and id in self.seats}
+        return {id: Report("finished") for id, loss in self.lost.items() if loss == "finished"} | posted
+
+    @cached_property
+    def ready(self) -> dict[str, Member]:
+        """Seats first, in their order. The first of all makes the next plan."""
+        ready = {id: member for id, member in self.current.items() if member.ready and id not in self.lost}
+        return {id: ready[id] for id in self.seats if id in ready} | ready
+
+    @property
+    def veterans(self) -> list[Member]:
+        return [member for id, member in self.ready.items() if id in self.seats]
+
+    @property
+    def holdings(self) -> dict[str, list[Holding]]:
+        """Only seats count: any other host's memory is from a history that was not kept."""
+        return {member.card.id: member.ready.holdings for member in self.veterans if member.ready}
+
+    @cached_property
+    def next_row(self) -> list[Card | None]:
+        """The seats that the next plan would have, with None where a host has gone and none has come."""
+
+        def stays(id: str) -> bool:
+            return id not in self.lost and not (id in self.members and self.members[id].leaving)
+
+        row: list[Card | None] = [card if stays(card.id) else None for card in self.plan.seats]
+        for index in self.plan.vacant:
+            row.insert(index, None)
+        node_ranks = {card.node_rank for card in row if card}
+        for id, member in self.ready.items():
+            card = member.card
+            if id in self.seats or member.leaving or (card.node_rank is not None and card.node_rank in node_ranks):
+                continue
+            if None in row:
+                row[row.index(None)] = card
+            elif len(row) < self.terms.max_hosts:
+                row.append(card)
+            node_ranks.add(card.node_rank)
+        return row
+
+    @property
+    def next_seats(self) -> list[Card]:
+        return sorted(filter(None, self.next_row), key=lambda card: card.node_rank or 0)
+
+    @cached_property
+    def broken(self) -> bool:
+        """Whether the generation cannot go on."""
+        gave_out = any(report.outcome not in ("finished", "paused") for report in self.reports.values())
+        return gave_out or any(loss != "finished" for loss in self.lost.values())
+
+    @cached_property
+    def wants_to_grow(self) -> bool:
+        return len(self.next_seats) > len(self.seats) and not self.reports
+
+    @property
+    def settled(self) -> bool:
+        """Whether every host that the plan gives something to do has done it, or is gone."""
+        busy = (card.id for card in self.plan.seats + self.plan.leavers if card.id not in self.lost)
+        return not any(id in self.members and not (id in self.current and self.current[id].supplied) for id in busy)
+
+    def is_due(self, last_call_over: bool) -> bool:
+        """Whether it is time for the next plan."""
+        if any(id not in self.ready and id not in self.lost for id in self.seats):
+            return False
+        hosts = len(self.next_seats)
+        if hosts < self.terms.min_hosts or self.finished:
+            changed = self.plan.running or self.lost or any(member.leaving for member in self.veterans)
+            return bool(self.veterans and changed)
+        if not any(self.holdings.values()) and self._someone_is_departing():
+            return False  # it may be writing the checkpoint that the job should go on from
+        return bool(self.veterans) or hosts == self.terms.max_hosts or last_call_over
+
+    @property
+    def finished(self) -> bool:
+        outcomes = [report.outcome for report in self.reports.values()]
+        return bool(self.veterans) and outcomes.count("finished") == len(self.seats)
+
+    def _someone_is_departing(self) -> bool:
+        leavers = {card.id for card in self.plan.leavers}
+        return any(id in leavers or (member.leaving and id not in self.seats) for id, member in self.members.items())
