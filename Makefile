@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 # Without bytecode, every start of torch takes over twice as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint bench
+.PHONY: setup servers demo test lint bench
 
 setup: $(INSTALLED)
 
@@ -18,7 +18,11 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: setup
 	$(BIN)/python examples/digits/demo.py
 
-test: setup
+# Without them, the tests that need them are skipped.
+servers:
+	-tests/support/unpack-servers.sh
+
+test: setup servers
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal
 
 lint: setup
@@ -27,5 +31,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: setup
+bench: setup servers
 	$(BIN)/python -m benchmarks.recovery
+	$(BIN)/python -m benchmarks.host_loss
+	$(BIN)/python -m benchmarks.forming

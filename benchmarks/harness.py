@@ -1,6 +1,7 @@
 """Starting launchers in a scratch folder, timing their steps from outside, and printing the result."""
 
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -37,9 +38,9 @@ class Arena:
         self._steps = (folder / "steps").open("a+")
         self._workers: dict[int, int] = {}  # the pids of the group that stepped last, by rank
 
-    def launch(self, command: Sequence[str | Path]) -> psutil.Popen:
+    def launch(self, command: Sequence[str | Path], **variables: str) -> psutil.Popen:
         with (self.folder / "output").open("a") as output:
-            environment = os.environ | ENVIRONMENT
+            environment = os.environ | ENVIRONMENT | variables
             launcher = psutil.Popen(command, cwd=self.folder, env=environment, stdout=output, stderr=subprocess.STDOUT)
         self._launchers.append(launcher)
         return launcher
@@ -66,7 +67,7 @@ class Arena:
 
     def close(self) -> None:
         for launcher in self._launchers:
-            kill_tree(launcher)
+            signal_tree(launcher, signal.SIGKILL)
             launcher.wait()
         self._steps.close()
 
@@ -87,10 +88,10 @@ def tree(root: psutil.Process) -> list[psutil.Process]:
     return []
 
 
-def kill_tree(root: psutil.Process) -> None:
+def signal_tree(root: psutil.Process, number: int) -> None:
     for process in tree(root):
         with suppress(psutil.NoSuchProcess):
-            process.kill()
+            process.send_signal(number)
 
 
 def compare(measure: str, seconds: Mapping[str, Sequence[float]]) -> None:

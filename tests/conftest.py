@@ -1,4 +1,5 @@
 import json
+from contextlib import ExitStack
 
 import pytest
 from filelock import FileLock
@@ -6,6 +7,8 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.cluster import Cluster  # noqa: E402
+from tests.support.etcd import Etcd  # noqa: E402
 from tests.support.forked import Forked  # noqa: E402
 from tests.support.launch import CLASSIFIER, Host  # noqa: E402
 
@@ -18,6 +21,18 @@ def host(tmp_path):
     host = Host(tmp_path)
     yield host
     host.close()
+
+
+@pytest.fixture
+def etcd(tmp_path_factory):
+    """A function that starts an etcd."""
+    with ExitStack() as started:
+        yield lambda **options: started.enter_context(Etcd(tmp_path_factory.mktemp("etcd"), **options))
+
+
+@pytest.fixture
+def cluster(host, etcd):
+    return Cluster(host, etcd())
 
 
 @pytest.fixture

@@ -120,8 +120,7 @@ class Supervisor:
 
         def exhausted() -> bool:
             nonlocal since
-            finished = bool(membership.me.report and membership.me.report.outcome == "finished")
-            if not self._own_end and not (finished and membership.cut_off):
+            if not self._own_end and not (membership.me.farewell == "finished" and membership.cut_off):
                 since = time.monotonic()
                 return False
             waited = time.monotonic() - since

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import secrets
+import signal
 import subprocess
 import sys
 import textwrap
@@ -15,6 +16,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import psutil
+import pytest
 
 TESTS = Path(__file__).parents[1]
 SCRIPTS = TESTS / "scripts"
@@ -30,6 +32,10 @@ class Fault:
     step: int
     rank: int = 0
     do: str = "kill"
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def wait_for(condition, timeout=PATIENCE):
@@ -92,10 +98,20 @@ class Run:
                     found.append(process)
         return found
 
-    def kill(self):
+    def signal_all(self, number):
         for process in self.processes():
             with suppress(psutil.Error):
-                process.kill()
+                process.send_signal(number)
+
+    def events(self, kind):
+        return [event for event in json.loads(self.get("/events")[1]) if event["event"] == kind]
+
+    def progress(self):
+        return json.loads(self.get("/progress")[1])
+
+    def kill(self):
+        self.signal_all(signal.SIGSTOP)  # so that no part of it lives to report the death of another
+        self.signal_all(signal.SIGKILL)
         self.process.wait()
 
 

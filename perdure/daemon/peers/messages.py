@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from perdure.channel import MAX_DESCRIPTORS
 from perdure.daemon.peers import wire
-from perdure.daemon.rendezvous.records import Card
+from perdure.daemon.rendezvous.records import Card, Farewell
 from perdure.state.manifest import NAME_PATTERN
 from perdure.state.snapshot import SnapshotId
 
@@ -25,7 +25,7 @@ class Watch(_Message, frozen=True):
 
 
 class Beat(_Message, frozen=True):
-    finished: bool
+    farewell: Farewell | None
 
 
 class Parcel(_Message, frozen=True):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Sequence
 
 from perdure.daemon.peers import wire
 from perdure.daemon.peers.messages import Beat, Watch, call
-from perdure.daemon.rendezvous.records import Card, Loss
+from perdure.daemon.rendezvous.records import Card, Farewell, Loss
 
 BEAT = 0.25
 _DOUBT = 3  # missed beats, after which the next seat is listened to as well
@@ -17,7 +17,8 @@ _DOUBT = 3  # missed beats, after which the next seat is listened to as well
 
 class _Post:
     def __init__(self, card: Card, key: bytes, ttl: int, on_change: Callable[[], None]) -> None:
-        self.met = self.closed = self.finished = False
+        self.met = self.closed = False
+        self.farewell: Farewell | None = None
         # Counted in this host's own ticks, so that one that was frozen itself does not blame the others.
         self.missed = 0
         self._ttl = ttl
@@ -34,7 +35,7 @@ class _Post:
             return None
         if not self.met:
             return "absent"
-        return "finished" if self.finished else "closed" if self.closed else "silent"
+        return self.farewell or ("closed" if self.closed else "silent")
 
     async def _listen(self, card: Card, key: bytes) -> None:
         while True:
@@ -44,7 +45,7 @@ class _Post:
                     connection.send(Watch())
                     while beat := await connection.receive(Beat, self._ttl):
                         news = self.doubtful or not self.met
-                        self.finished, self.missed, self.closed = beat.finished, 0, False
+                        self.farewell, self.missed, self.closed = beat.farewell, 0, False
                         self.met = answered = True
                         if news:
                             self._on_change()
@@ -95,9 +96,9 @@ class Sentry:
                 self._on_change()
 
 
-async def answer_watch(connection: wire.Connection, finished: Callable[[], bool]) -> None:
+async def answer_watch(connection: wire.Connection, farewell: Callable[[], Farewell | None]) -> None:
     while True:
-        connection.send(Beat(finished()))
+        connection.send(Beat(farewell()))
         try:
             await connection.receive(Watch, BEAT)  # nothing comes but the connection's end
         except TimeoutError:

@@ -100,6 +100,7 @@ class RemoteBoard(Board):
         self._record: bytes | None = None
         self._proposal: tuple[Plan, int] | None = None
         self._to_send = asyncio.Event()
+        self._closed = False
         self._task = asyncio.create_task(self._stay_connected())
 
     def post(self, member: Member) -> None:
@@ -112,6 +113,7 @@ class RemoteBoard(Board):
             self._to_send.set()
 
     async def close(self) -> None:
+        self._closed = True  # a session that fails as it is cancelled raises only the failure
         self._task.cancel()
         await asyncio.wait([self._task])
 
@@ -148,6 +150,8 @@ class RemoteBoard(Board):
                     await self._session(endpoint)
                 except* (Unreachable, UsageError) as errors:
                     error = errors.exceptions[0]
+                if self._closed:
+                    return
                 failures, pause = (0, _FIRST_PAUSE) if self.connected else (failures + 1, pause)
                 self.connected, self.proposing, self._proposal = False, False, None
                 if isinstance(error, UsageError):

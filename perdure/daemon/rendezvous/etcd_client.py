@@ -140,7 +140,7 @@ class EtcdClient:
             return Unreachable(f"{etcd} does not answer")
         reason = details.rpartition("last error: ")[2].rpartition(f"{self._endpoint.port}: ")[2]
         if "Connection refused" not in details and "failed to connect" in details:
-            reason += "; does it want a client certificate?" if settings.tls else "; does it want TLS?"
+            reason += f"; does it {'speak TLS, and want a client certificate' if settings.tls else 'want TLS'}?"
         return Unreachable(f"cannot reach {etcd}: {reason}")
 
 

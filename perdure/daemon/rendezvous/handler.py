@@ -27,7 +27,7 @@ Result = TypeVar("Result")
 _STORE_TIMEOUT = timedelta(seconds=60)
 
 
-class _NoArchive:
+class NoArchive:
     """Under torchrun the script keeps its own checkpoints."""
 
     def __init__(self, run_id: str) -> None:
@@ -69,6 +69,8 @@ class EtcdHandler(rendezvous.RendezvousHandler):
                 first = (plan.seats[0].address, plan.store_port)
                 listening = listener.detach() if rank == 0 else None
                 store = TCPStore(*first, is_master=rank == 0, timeout=_STORE_TIMEOUT, master_listen_fd=listening)
+        except rendezvous.RendezvousGracefulExitError:
+            raise SystemExit(0) from None  # torchrun catches this error, and then crashes for want of a result
         except UsageError as error:
             raise rendezvous.RendezvousConnectionError(str(error)) from None
         except TimedOut as error:
@@ -104,7 +106,7 @@ class EtcdHandler(rendezvous.RendezvousHandler):
 
     async def _join(self) -> Membership:
         say = Narrator(logging.getLogger(__name__).warning)
-        archive = _NoArchive(self._parameters.run_id)
+        archive = NoArchive(self._parameters.run_id)
         membership = Membership(self._settings, new_host_id(), archive, sys.maxsize, self._waiter, say)
         try:
             await membership.join("torchrun", 1, "", lambda: False)

@@ -184,7 +184,7 @@ class Membership:
     async def _answer(self, connection: wire.Connection) -> None:
         request = await connection.receive(Request)
         if isinstance(request, Watch):
-            await answer_watch(connection, lambda: bool(self.me.report and self.me.report.outcome == "finished"))
+            await answer_watch(connection, lambda: self.me.farewell)
         elif self.on_request:
             await self.on_request(connection, request)
 

@@ -49,16 +49,22 @@ def verdict(view: View) -> Failure | None:
     endings = [ending for report in view.reports.values() for ending in report.endings]
     failed = [ending for ending in endings if ending.crash or ending.exit_code]
     bystanders = sum(map(is_consequence, failed))
-    if "paused" not in outcomes:
-        for index, card in enumerate(view.plan.seats):
-            loss = view.lost.get(card.id, "finished")
-            if loss != "finished" and not (card.id in view.members and view.members[card.id].leaving):
-                what = {"closed": "was lost", "silent": "went silent"}.get(loss)
-                what = what or f"did not answer at {card.address} port {card.port}"
-                return Failure(view.plan.ranks_at(index)[0], "host", what, bystanders=bystanders)
-    if len(failed) == bystanders and (not failed or outcomes & {"paused", "dismissed"}):
+    lost = {id: loss for id, loss in view.lost.items() if loss != "finished"}
+    for index, card in enumerate(view.plan.seats):
+        if card.id in lost and "paused" not in outcomes and not _went_on_purpose(view, card.id):
+            what = {"closed": "was lost", "silent": "went silent"}.get(lost[card.id])
+            what = what or f"did not answer at {card.address} port {card.port}"
+            return Failure(view.plan.ranks_at(index)[0], "host", what, bystanders=bystanders)
+    if len(failed) == bystanders and (not failed or lost or outcomes & {"paused", "dismissed"}):
         return None
     return first_cause(endings)
+
+
+def _went_on_purpose(view: View, host: str) -> bool:
+    """A spare may be told to leave just as it is given a seat, and be gone before anyone has called it."""
+    if member := view.members.get(host):
+        return member.leaving or view.lost[host] == "left"
+    return view.lost[host] in ("left", "absent")
 
 
 def _continues(view: View) -> bool:

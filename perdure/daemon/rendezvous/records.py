@@ -10,8 +10,8 @@ from perdure.state.snapshot import Part, SnapshotId
 
 PROTOCOL = 1
 
-# "absent" is for a host that never answered, "finished" for one that went away with its work done.
-Loss = Literal["closed", "silent", "absent", "finished"]
+Farewell = Literal["finished", "left"]  # what a host has said of itself, should it go away
+Loss = Literal["closed", "silent", "absent", Farewell]  # "absent" is for one that never answered
 
 
 class Card(Struct, frozen=True):
@@ -97,6 +97,12 @@ class Member(Struct, frozen=True):
     losses: dict[str, Loss] = {}
     report: Report | None = None
     ready: Ready | None = None
+
+    @property
+    def farewell(self) -> Farewell | None:
+        if self.report and self.report.outcome == "finished":
+            return "finished"
+        return "left" if self.leaving else None
 
 
 class Origin(Struct, frozen=True):

@@ -30,7 +30,7 @@ class View:
         for accuser, losses in sorted(accusers, key=lambda entry: (entry[0] not in self.seats, len(entry[1]))):
             for id, loss in losses.items() if accuser not in lost else ():
                 # A newcomer that cannot reach a seat says more about its own network than about the seat.
-                credible = accuser in self.seats or id not in self.members or loss in ("closed", "finished")
+                credible = accuser in self.seats or id not in self.members or loss not in ("absent", "silent")
                 if credible and id in self.seats:
                     lost.setdefault(id, loss)
         return lost

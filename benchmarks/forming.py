@@ -1,0 +1,52 @@
+"""How many requests a real etcd serves while a group forms. The members are real, and have no workers."""
+
+import argparse
+import asyncio
+import resource
+import tempfile
+import time
+import urllib.request
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.etcd import Etcd
+from tests.support.members import joined, settings
+
+
+def requests_served(etcd: Etcd) -> int:
+    """By etcd's own count."""
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{etcd.endpoint}/metrics") as page:
+        families = text_string_to_metric_families(page.read().decode())
+    samples = [sample for family in families if family.name == "grpc_server_msg_received" for sample in family.samples]
+    return int(sum(sample.value for sample in samples))
+
+
+async def form(etcd: Etcd, count: int) -> tuple[int, float]:
+    # The members share one core, so the lease is long enough for all of them to read the board in turn.
+    each = settings(etcd.endpoint, (count, count), ttl=120, join_timeout=600)
+    before, began = requests_served(etcd), time.monotonic()
+    async with AsyncExitStack() as stack:
+
+        async def take_part() -> tuple[str, ...]:
+            return tuple(await (await stack.enter_async_context(joined(each))).regroup())
+
+        (group,) = set(await asyncio.gather(*(take_part() for _ in range(count))))
+        assert len(group) == count
+        return requests_served(etcd) - before, time.monotonic() - began
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--members", type=int, nargs="+", default=[16, 64, 256])
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    print("\nRequests to etcd to form a group")
+    for count in parser.parse_args().members:
+        with tempfile.TemporaryDirectory() as folder, Etcd(Path(folder)) as etcd:
+            requests, seconds = asyncio.run(form(etcd, count))
+        print(f"  {count:4} members {requests:6} requests  {requests / count:5.2f} each  in {seconds:.1f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""Memberships without daemons around them, many in one event loop."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+from torch.distributed.elastic.rendezvous import RendezvousParameters
+
+from perdure.daemon.rendezvous.handler import NoArchive
+from perdure.daemon.rendezvous.membership import Membership, new_host_id
+from perdure.daemon.rendezvous.records import Ready, Report
+from perdure.daemon.rendezvous.settings import Settings
+from perdure.daemon.waiting import Waiter
+
+
+def settings(endpoint, nnodes=(1, 2), backend="etcd-v3", **conf):
+    conf = {"ttl": 2, "last_call_timeout": 0, "join_timeout": 60} | conf
+    return Settings(RendezvousParameters(backend, endpoint, "job", *nnodes, **conf))
+
+
+class Peer(Membership):
+    def __init__(self, settings):
+        self.waiter, self.events = Waiter(), []
+        super().__init__(settings, new_host_id(), NoArchive("run"), 1000, self.waiter, self.events.append)
+
+    async def regroup(self):
+        """The ids in the next group that runs."""
+        if self.seat is not None:
+            self.update(report=Report("paused"))
+        while not (await self.next_plan(Ready([], 0), lambda: False)).running or self.seat is None:
+            pass
+        return [card.id for card in self.plan.seats]
+
+    async def until(self, condition):
+        assert await self.waiter.until(condition, 60), self.events
+
+
+@asynccontextmanager
+async def joined(settings):
+    peer = Peer(settings)
+    try:
+        await peer.join("test", 1, "", lambda: False)
+        yield peer
+    finally:
+        await peer.close()
+
+
+async def assert_sees_a_join(peer, settings):
+    async with joined(settings) as newcomer:
+        admitted = asyncio.create_task(newcomer.regroup())
+        await peer.until(lambda: peer.view.wants_to_grow)
+        assert await peer.regroup() == await admitted == [peer.id, newcomer.id]
+    assert await peer.regroup() == [peer.id]

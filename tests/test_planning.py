@@ -1,0 +1,197 @@
+"""The membership logic under random joins, deaths, drains and delays, with the board and the hosts simulated."""
+
+import random
+from dataclasses import dataclass, field
+
+import pytest
+from msgspec.structs import replace
+
+from perdure.daemon.decisions import Ending
+from perdure.daemon.rendezvous import origins
+from perdure.daemon.rendezvous.handler import NoArchive
+from perdure.daemon.rendezvous.planning import next_plan, verdict
+from perdure.daemon.rendezvous.records import PROTOCOL, Card, Duty, Holding, Member, Plan, Ready, Report, Terms
+from perdure.daemon.rendezvous.view import View
+from perdure.protocol import Crashed
+from perdure.state.snapshot import Part, SnapshotId
+
+LOST_PEER = Crashed("connection", "RuntimeError: Connection closed by peer", "")
+
+
+def card(name, ranks=1):
+    return Card(str(name), str(name), "", 0, "", ranks)
+
+
+@dataclass
+class Host:
+    me: Member
+    plan: Plan
+    read: int  # how much of the board's history it has seen
+    unsent: list = field(default_factory=list)
+    holdings: list = field(default_factory=list)
+    alive: bool = True
+
+    def update(self, **changes):
+        self.me = replace(self.me, **changes)
+        self.unsent.append(self.me)
+
+
+class World:
+    """Each host sees the board late and writes to it late, and its proposals may be out of date."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        fewest = self.random.randint(1, 3)
+        self.terms = Terms(PROTOCOL, "test", fewest, fewest + self.random.randint(0, 3))
+        self.history = [(Plan(), {})]
+        self.hosts = {}
+        self.plans = []
+        self.deaths = 0
+
+    @property
+    def living(self):
+        return [host for host in self.hosts.values() if host.alive]
+
+    def join(self):
+        plan, its_card = self.history[-1][0], card(len(self.hosts), self.random.randint(1, 3))
+        host = self.hosts[its_card.id] = Host(Member(its_card, self.terms), plan, len(self.history) - 1)
+        host.update(generation=plan.generation)
+
+    def disturb(self, kinds):
+        kind = self.random.choice(kinds)
+        if kind == "join" or not self.living:
+            self.join()
+        elif kind == "drain":
+            self.random.choice(self.living).update(leaving=True)
+        else:
+            self.random.choice(self.living).alive = False
+            self.deaths += 1
+
+    def turn(self):
+        """One small thing happens to one host."""
+        host = self.random.choice(list(self.hosts.values()))
+        plan, members = self.history[-1]
+        if not host.alive:
+            if host.me.card.id in members and self.random.random() < 0.2:  # its lease lapses
+                self.history.append((plan, {id: it for id, it in members.items() if id != host.me.card.id}))
+            return
+        self.random.choice([self.send, self.receive, self.act])(host)
+
+    def send(self, host):
+        plan, members = self.history[-1]
+        match host.unsent and host.unsent.pop(0):
+            case Member() as member:
+                self.history.append((plan, members | {member.card.id: member}))
+            case (based_on, proposal) if based_on is plan:
+                self.history.append((proposal, members))
+                self.plans.append(proposal)
+
+    def receive(self, host):
+        host.read = self.random.randint(host.read, len(self.history) - 1)
+
+    def act(self, host):
+        (plan, members), id = self.history[host.read], host.me.card.id
+        if plan is not host.plan:
+            return self.adopt(host, plan)
+        seated = plan.index_of(id) is not None
+        if host.me.leaving and not seated:
+            host.alive = False
+            return None
+        gone = [self.hosts[seat.id].me for seat in plan.seats if not self.hosts[seat.id].alive]
+        losses = {member.card.id: member.farewell or "closed" for member in gone}
+        if losses != host.me.losses:
+            host.update(losses=losses)
+        view = View(plan, members | {id: host.me}, self.terms)
+        if seated and plan.running and not host.me.report:
+            if view.broken:
+                host.update(report=Report("interrupted"))
+            elif host.me.leaving or view.wants_to_grow or view.reports:
+                host.update(report=Report("paused"))
+        elif not host.me.ready:
+            host.update(ready=Ready(host.holdings, 0))
+        elif next(iter(view.ready), None) == id and not host.unsent and view.is_due(last_call_over=True):
+            host.unsent.append((plan, next_plan(view, NoArchive("run"), 1000)))
+        return None
+
+    def adopt(self, host, plan):
+        host.plan, seat = plan, plan.index_of(host.me.card.id)
+        if seat is None:
+            host.holdings = []
+        elif plan.running:
+            id, ranks = SnapshotId(plan.generation, 1, plan.step + 1), [*plan.ranks_at(seat)]
+            copied = sorted({*ranks, *plan.ranks_at((seat - 1) % len(plan.seats))})
+            host.holdings = [Holding(id, plan.world_size, True, copied, Duty(Part(seat, len(plan.seats)), ranks))]
+        host.update(generation=plan.generation, report=None, ready=None, losses={})
+
+
+@pytest.mark.parametrize("kinds", [("join", "join", "drain", "die"), ("join", "drain")], ids=["deaths", "no deaths"])
+def test_whatever_happens_plans_stay_sound_and_the_group_settles(kinds):
+    for seed in range(150):
+        world = World(seed)
+        for _ in range(20):
+            world.disturb(kinds)
+            for _ in range(world.random.choice([0, 10, 100, 400])):
+                world.turn()
+        while sum(not host.me.leaving for host in world.living) < world.terms.min_hosts:
+            world.join()
+        for _ in range(6000):
+            world.turn()
+
+        last, terms = world.plans[-1], world.terms
+        assert last.running and len(last.seats) == min(terms.max_hosts, len(world.living)), seed
+        assert all(host.plan is last for host in world.living), seed
+        assert all(world.hosts[seat.id].alive and not world.hosts[seat.id].me.report for seat in last.seats), seed
+        assert world.deaths or not any(plan.failure for plan in world.plans), seed
+        for before, plan in zip(world.plans, world.plans[1:], strict=False):
+            assert_follows(before, plan, terms, seed)
+
+
+def assert_follows(before, plan, terms, seed):
+    assert plan.generation == before.generation + 1, seed
+    assert len(set(plan.seats)) == len(plan.seats) <= terms.max_hosts, seed
+    assert plan.running == (len(plan.seats) >= terms.min_hosts), seed
+    assert [seat for seat in plan.seats if seat in before.seats] == [s for s in before.seats if s in plan.seats], seed
+    if before.seats:  # once all have left, the next to come are a new launch
+        assert plan.history.restarts == before.history.restarts + bool(plan.failure), seed
+    if (origin := plan.origin) and origin.holders:
+        assert origin.holders.keys() <= {seat.id for seat in before.seats}, seed
+        assert all(plan.card_of(host) for host in origin.holders), seed
+        saved_by = next(iter(origin.holders.values())).world_size
+        for rank in range(min(saved_by, plan.world_size) if plan.running else saved_by):
+            assert rank in origin.holders[origins.holder_of(origin, rank)].ranks, seed
+        if plan.writers:
+            assert sorted(rank for duty in plan.writers.values() for rank in duty.ranks) == [*range(saved_by)], seed
+            assert sorted(duty.part.index for duty in plan.writers.values()) == [*range(len(plan.writers))], seed
+
+
+def view_of(seats, **records):
+    terms = Terms(PROTOCOL, "test", 1, 9)
+    members = {name: Member(card(name), terms, generation=0, **record) for name, record in records.items()}
+    return View(Plan(0, running=True, seats=[card(name) for name in seats]), members, terms)
+
+
+def test_when_hosts_accuse_each_other_the_one_that_is_cut_off_goes_even_if_it_is_the_oldest():
+    view = view_of("abc", a={"losses": {"b": "silent", "c": "silent"}}, b={"losses": {"a": "silent"}}, c={})
+    assert view.lost == {"a": "silent"}
+
+
+def test_a_newcomer_that_cannot_reach_a_leased_seat_does_not_unseat_it():
+    assert view_of("ab", a={}, new={"losses": {"a": "absent", "b": "absent"}}).lost == {"b": "absent"}
+
+
+def test_a_replacement_takes_the_lost_hosts_place():
+    view = view_of("abc", a={"losses": {"b": "closed"}}, c={}, new={"ready": Ready([], 0)})
+    assert [seat.id for seat in view.next_seats] == ["a", "new", "c"]
+
+
+@pytest.mark.parametrize(
+    ("other", "what"),
+    [
+        (Report("failed", [Ending(1, 9, -11)]), "was killed by SIGSEGV"),
+        (Report("finished", [Ending(1, 9, 0)]), "exited early"),
+        (Report("dismissed"), None),
+    ],
+)
+def test_a_lost_connection_is_never_the_cause_if_another_host_can_explain_it(other, what):
+    failure = verdict(view_of("ab", a={"report": Report("failed", [Ending(0, 1, 1, LOST_PEER)])}, b={"report": other}))
+    assert (failure and (failure.rank, failure.what, failure.bystanders)) == (what and (1, what, 1))
