@@ -6,13 +6,12 @@ import resource
 import tempfile
 import time
 import urllib.request
-from contextlib import AsyncExitStack
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.etcd import Etcd
-from tests.support.members import joined, settings
+from tests.support.members import Peer, settings
 
 
 def requests_served(etcd: Etcd) -> int:
@@ -27,14 +26,18 @@ async def form(etcd: Etcd, count: int) -> tuple[int, float]:
     # The members share one core, so the lease is long enough for all of them to read the board in turn.
     each = settings(etcd.endpoint, (count, count), ttl=120, join_timeout=600)
     before, began = requests_served(etcd), time.monotonic()
-    async with AsyncExitStack() as stack:
+    peers = [Peer(each) for _ in range(count)]
 
-        async def take_part() -> tuple[str, ...]:
-            return tuple(await (await stack.enter_async_context(joined(each))).regroup())
+    async def take_part(peer: Peer) -> tuple[str, ...]:
+        await peer.join("benchmark", 1, "", lambda: False)
+        return tuple(await peer.regroup())
 
-        (group,) = set(await asyncio.gather(*(take_part() for _ in range(count))))
-        assert len(group) == count
-        return requests_served(etcd) - before, time.monotonic() - began
+    (group,) = set(await asyncio.gather(*map(take_part, peers)))
+    assert len(group) == count
+    assert all(await asyncio.gather(*(peer.is_current() for peer in peers)))  # by now their last writes are in
+    result = requests_served(etcd) - before, time.monotonic() - began
+    await asyncio.gather(*(peer.close() for peer in peers))
+    return result
 
 
 def main() -> None:

@@ -16,18 +16,17 @@ LOSSES = {"Killed": signal.SIGKILL, "Silent": signal.SIGSTOP}
 
 def time_loss(launcher: str, number: int) -> float:
     with arena() as job, Etcd(job.folder) as etcd:
+        with_etcd = ["--rdzv-backend=etcd-v3", f"--rdzv-endpoint={etcd.endpoint}"]
         c10d = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
-        rendezvous = {
-            "perdure": ["--rdzv-backend=etcd-v3", f"--rdzv-endpoint={etcd.endpoint}", f"--rdzv-conf=ttl={LEASE}"],
-            "perdure, c10d": [*c10d, f"--rdzv-conf=ttl={LEASE}"],
-            "torchrun": [*c10d, f"--rdzv-conf={TUNED}", "--local-addr=127.0.0.1"],
+        command, conf, script = {
+            "perdure": ([*PERDURE, *with_etcd], f"ttl={LEASE}", "with_perdure.py"),
+            "perdure, c10d": ([*PERDURE, *c10d], f"ttl={LEASE}", "with_perdure.py"),
+            "torchrun": ([*TORCHRUN, *c10d], TUNED, "with_torchrun.py"),
         }[launcher]
-        program, script = (TORCHRUN, "with_torchrun.py") if launcher == "torchrun" else (PERDURE, "with_perdure.py")
-        command = [*program, "--nnodes=2:3", "--rdzv-id=job", *rendezvous, JOBS / script]
-        for _ in range(2):
-            job.launch(command, OMP_NUM_THREADS="1")
-        job.next_step_of_a_new_group(2)
-        last = job.launch(command, OMP_NUM_THREADS="1")  # so it is not the one that keeps the c10d store
+        command += ["--nnodes=2:3", "--rdzv-id=job", "--local-addr=127.0.0.1"]
+        for index in range(3):  # the last is lost, and does not keep the c10d store
+            conf_flag = f"--rdzv-conf={conf},is_host={index == 0}"
+            last = job.launch([*command, conf_flag, JOBS / script], OMP_NUM_THREADS="1")
         job.next_step_of_a_new_group(3)
         time.sleep(2)  # of steady training
         began = time.monotonic()

@@ -98,7 +98,9 @@ class Foreman:
                 raise error
         if self._stop.signal:
             return Report("dismissed")
-        return Report("interrupted") if self._over_elsewhere or preparing.cancelled() else None
+        if self._over_elsewhere or preparing.cancelled():
+            return Report("interrupted")
+        return Report("dismissed") if self._membership.view.wants_to_grow else None
 
     async def _fetch_origin(self, plan: Plan, seat: int, ranks: Iterable[int]) -> None:
         await self._vault.begin(plan, seat)

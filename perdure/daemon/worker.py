@@ -56,7 +56,8 @@ class Worker:
         """Signal its whole process group, which has its loader workers, or the trainer under a shell script."""
         if self.pid and self.exit_code is None:
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, number)
+                has_its_group = os.getpgid(self.pid) == self.pid  # not in the first instant
+                (os.killpg if has_its_group else os.kill)(self.pid, number)
 
     def started(self, pid: int) -> None:
         self.pid = pid

@@ -70,11 +70,11 @@ class Sentry:
 
     def survey(self, ring: Sequence[Card], leased: Container[str]) -> dict[str, Loss]:
         """Listen to as much of `ring` as is needed, and say who of them is lost."""
-        posts, covered = {}, False
+        posts = {}
         for card in ring:
-            if not covered or card.id not in leased:
-                post = posts[card.id] = self._posts.pop(card.id) if card.id in self._posts else self._new_post(card)
-                covered |= card.id in leased and not post.doubtful
+            post = posts[card.id] = self._posts.pop(card.id) if card.id in self._posts else self._new_post(card)
+            if card.id in leased and not post.doubtful:
+                break
         for post in self._posts.values():
             post.task.cancel()
         self._posts = posts

@@ -67,11 +67,15 @@ class _Server:
                     self.send(Swept())
                     continue
                 (lifeline,) = self._channel.take_descriptors(1)
+                # A worker may be signalled before it has its own handlers back, and must not miss that.
+                mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)
                 if pid := os.fork():
+                    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
                     os.close(lifeline)
                     self.send(Spawned(pid))
                 else:
                     self._become_worker(request, lifeline)
+                    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
                     return request
         self._sweep()
         os._exit(0)
