@@ -7,14 +7,21 @@ if TYPE_CHECKING:
     from perdure.engine.job import Job, init
     from perdure.engine.loader import Loader
     from perdure.engine.tracked import PerRank
+    from perdure.state.dcp import CheckpointReader
 
-__all__ = ["Job", "Loader", "PerRank", "init"]
+__all__ = ["CheckpointReader", "Job", "Loader", "PerRank", "init"]
 
 # Importing perdure must not import torch: the command and the fork server both start without it.
-_MODULES = {"Job": "job", "init": "job", "Loader": "loader", "PerRank": "tracked"}
+_MODULES = {
+    "CheckpointReader": "state.dcp",
+    "Job": "engine.job",
+    "Loader": "engine.loader",
+    "PerRank": "engine.tracked",
+    "init": "engine.job",
+}
 
 
 def __getattr__(name: str) -> object:
     if name not in _MODULES:
         raise AttributeError(f"module 'perdure' has no attribute {name!r}")
-    return getattr(import_module(f"perdure.engine.{_MODULES[name]}"), name)
+    return getattr(import_module(f"perdure.{_MODULES[name]}"), name)

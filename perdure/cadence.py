@@ -1,4 +1,4 @@
-"""How often snapshots and checkpoints are taken, as users spell it."""
+"""How often snapshots and checkpoints are taken, and which are kept, as users spell it."""
 
 import re
 from typing import Literal, Self
@@ -25,6 +25,23 @@ class Interval(Struct, frozen=True):
 class Cadence(Struct, frozen=True):
     snapshot_every: int | None = None  # None: as often as the time budget allows
     checkpoint_every: Interval = Interval(300, "seconds")
+
+
+class Retention(Struct, frozen=True):
+    last: int = 3
+    every: Interval | None = None
+
+
+def parse_count(text: str) -> int:
+    if not text.isdecimal() or len(text) > 10 or not int(text):
+        raise ValueError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def parse_switch(text: str) -> bool:
+    if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError(f"{text!r} is neither true nor false")
+    return text.lower() in ("1", "true", "yes", "on")
 
 
 def parse_snapshot_every(text: str) -> int | None:

@@ -5,6 +5,7 @@ import os
 import select
 import socket
 import struct
+import threading
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -24,6 +25,7 @@ class Channel(Generic[Incoming]):
         self.connection = connection
         self.ended = False
         self._decoder: msgpack.Decoder[Incoming] = msgpack.Decoder(incoming)
+        self._sending = threading.Lock()
         self._unparsed = bytearray()
         self._messages: deque[Incoming] = deque()
         self._descriptors: deque[int] = deque()
@@ -32,7 +34,7 @@ class Channel(Generic[Incoming]):
         """Send a message. A peer that is gone is no error here: its end is seen when reading."""
         body = msgpack.encode(message)
         frame = _LENGTH.pack(len(body)) + body
-        with suppress(ConnectionError):
+        with self._sending, suppress(ConnectionError):
             sent = socket.send_fds(self.connection, [frame], descriptors) if descriptors else 0
             self.connection.sendall(frame[sent:])
 

@@ -11,9 +11,10 @@ from perdure.errors import UsageError, did_you_mean
 
 _HELP = """\
 usage: perdure run [flags] script.py [arguments]
+       perdure checkpoints list|verify|export ...
 
-Runs a PyTorch training script as torchrun does, and keeps it alive.
-`perdure run --help` lists the flags; `perdure --version` gives the version."""
+`run` runs a PyTorch training script as torchrun does, and keeps it alive.
+Each command has its own --help; `perdure --version` gives the version."""
 
 
 def main() -> NoReturn:
@@ -31,13 +32,19 @@ def _dispatch(command: str = "", *words: str) -> int:
     match command:
         case "run":
             return _run(words)
+        case "checkpoints":
+            from perdure import checkpoints_command
+
+            return checkpoints_command.main(words)
         case "-h" | "--help" | "help":
             print(_HELP)
         case "--version":
             print(f"perdure {version('perdure')}")
         case _:
             problem = f"unknown command {command!r}" if command else "no command given"
-            raise UsageError(problem + (did_you_mean(command, ["run"]) or "; try perdure run [flags] script.py"))
+            raise UsageError(
+                problem + (did_you_mean(command, ["run", "checkpoints"]) or "; try perdure run [flags] script.py")
+            )
     return 0
 
 

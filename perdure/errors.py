@@ -1,4 +1,4 @@
-"""The one error that is the user's to fix."""
+"""The errors that no retry can mend."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,10 @@ from difflib import get_close_matches
 
 class UsageError(Exception):
     """Input that no restart can mend. The command prints it as one line and exits with 2."""
+
+
+class Damaged(Exception):
+    """A stored file is not as it was written."""
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

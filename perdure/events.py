@@ -98,6 +98,16 @@ class CheckpointFailed(_Event, frozen=True):
     reason: str
 
 
+class CheckpointSkipped(_Event, frozen=True):
+    """The storage is behind, and a newer one is written in its place."""
+
+    step: int
+
+
+class StorageRecovered(_Event, frozen=True):
+    pass
+
+
 class WorkerFailed(_Event, frozen=True):
     rank: int
     host: str
@@ -145,6 +155,8 @@ Event = (
     | SnapshotCopied
     | CheckpointWritten
     | CheckpointFailed
+    | CheckpointSkipped
+    | StorageRecovered
     | WorkerFailed
     | Restarting
     | Resumed

@@ -8,6 +8,7 @@ from msgspec import Struct
 from perdure.cadence import Cadence
 from perdure.channel import Channel
 from perdure.events import Cause, Event
+from perdure.state.locations import Start
 from perdure.state.snapshot import Share, SnapshotId, Source
 
 ADDRESS_VARIABLE = "PERDURE_WORKER_SOCKET"
@@ -22,7 +23,7 @@ class Hello(_Message, frozen=True):
 
 
 class Welcome(_Message, frozen=True):
-    """The answer to `Hello`. It carries the rank's slots and then, for a restore from memory, the source."""
+    """The answer to `Hello`. It carries the rank's slots."""
 
     run_id: str
     run_dir: bytes | None
@@ -36,6 +37,7 @@ class Welcome(_Message, frozen=True):
     held_slots: list[int] = []
     restored_slot: int | None = None  # where the source lies, if in one of this rank's slots
     has_peers: bool = False
+    start: Start | None = None  # weights to begin with, if there is no source
 
 
 class Refused(_Message, frozen=True):
@@ -44,6 +46,26 @@ class Refused(_Message, frozen=True):
 
 class Published(_Message, frozen=True):
     event: Event
+
+
+class Borrow(_Message, frozen=True):
+    """Asks for one of the files of a source in memory, by its number."""
+
+    number: int
+    ranges: list[tuple[int, int]] = []  # for one on another host
+
+
+class Lent(_Message, frozen=True):
+    """If `attached`, it carries the whole file or, where ranges were asked for, those one after another."""
+
+    attached: bool
+
+
+class Backlog(_Message, frozen=True):
+    """How far behind the writing of checkpoints is."""
+
+    busy: bool = False
+    idle: bool = True
 
 
 class Overwriting(_Message, frozen=True):
@@ -111,8 +133,8 @@ class Unfit(_Message, frozen=True):
     variables: dict[str, str | None] = {}
 
 
-ToDaemon = Hello | Published | Overwriting | Stored | Copy | NameNewest | Stopped | Crashed | Debugging | Unfit
-ToWorker = Welcome | Refused | Released | Copied | Stop
+ToDaemon = Hello | Published | Borrow | Overwriting | Stored | Copy | NameNewest | Stopped | Crashed | Debugging | Unfit
+ToWorker = Welcome | Refused | Lent | Backlog | Released | Copied | Stop
 
 
 def connect_to_daemon() -> Channel[ToWorker]:

@@ -3,7 +3,7 @@
 import os
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Self, TypeVar
@@ -29,9 +29,8 @@ class _Versioned(Struct):
     format_version: int
 
 
-def read_versioned(path: Path, shape: type[Stored], newest: int) -> Stored:
+def decode_versioned(text: bytes, path: str, shape: type[Stored], newest: int) -> Stored:
     """Read a stored JSON file. One from a later perdure is refused before its contents are judged."""
-    text = path.read_bytes()
     version = msgspec.json.decode(text, type=_Versioned).format_version
     if version > newest:
         raise UsageError(f"{path} has format version {version}; this perdure reads up to {newest}, so upgrade it")
@@ -89,12 +88,13 @@ class Record(Struct, frozen=True):
     format_version: int
     run_id: str
     launch: Launch
+    checkpoint_dir: str | None = None  # if not in the run directory
 
 
 def read_record(run_dir: Path) -> Record | None:
     path = run_dir / "run.json"
     try:
-        return read_versioned(path, Record, FORMAT_VERSION)
+        return decode_versioned(path.read_bytes(), str(path), Record, FORMAT_VERSION)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, msgspec.DecodeError) as error:
@@ -107,10 +107,22 @@ class RunDir:
     _record: Record
     _stored: Record | None
 
-    def __init__(self, path: Path, launch: Launch, *, fresh: bool = False, job: str | None = None) -> None:
-        """Processes that give the same `job` share the directory. `fresh` counts only for the first of them."""
+    def __init__(
+        self,
+        path: Path,
+        launch: Launch,
+        *,
+        checkpoint_dir: str | None = None,
+        start_over: Callable[[str], None] | None = None,
+        job: str | None = None,
+    ) -> None:
+        """Processes that give the same `job` share the directory.
+
+        If the first of them gives `start_over`, the old run is moved aside, and that is called with its label.
+        """
         self.path = path.absolute()
-        self.checkpoints = self.path / "checkpoints"
+        self.checkpoint_dir = checkpoint_dir  # once given, it is remembered
+        self.earlier_checkpoints: str | None = None  # where they were kept, if that has changed
         self.logs = self.path / "logs"
         self.notices: list[str] = []
         try:
@@ -118,14 +130,19 @@ class RunDir:
             self._lock = JobLock(self.path / "lock", job)
             with ExitStack() as on_failure:
                 on_failure.callback(self.close)
-                if fresh and self._lock.first:
-                    self._move_old_run_aside()
+                if start_over and self._lock.first:
+                    start_over(label := f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+                    self._move_old_run_aside(label)
                 self._open_record(launch)
                 on_failure.pop_all()
             self._lock.admit_others()
         except OSError as error:
             raise UsageError(f"cannot use {self.path} as the run directory: {error.strerror}") from None
         self.run_id = self._record.run_id
+
+    @property
+    def checkpoints(self) -> str:
+        return self.checkpoint_dir or str(self.path / "checkpoints")
 
     def remember_launch(self) -> None:
         """Call this once the launch has proved to fit the run: a refused one must leave no mark."""
@@ -140,31 +157,25 @@ class RunDir:
         """Hosts keep a journal each, for appends to one file do not mix well over NFS."""
         return self.path / "events" / f"{host_id}.jsonl" if host_id else self.path / "events.jsonl"
 
-    def start_journal(self, host_id: str) -> Path:
-        """That it exists tells the other hosts that they share the directory with this one."""
-        path = self.journal(host_id)
-        try:
-            path.parent.mkdir(exist_ok=True)
-            path.touch()
-        except OSError as error:
-            raise UsageError(f"cannot write in {path.parent}: {error.strerror}") from None
-        return path
-
     def _open_record(self, launch: Launch) -> None:
         self._stored = read_record(self.path)
         if self._stored is None:
-            self._record = Record(FORMAT_VERSION, secrets.token_hex(6), launch)
+            self._record = Record(FORMAT_VERSION, secrets.token_hex(6), launch, self.checkpoint_dir)
             self.remember_launch()
         else:
-            self._record = Record(FORMAT_VERSION, self._stored.run_id, launch.continuing(self._stored.launch))
+            self.checkpoint_dir = self.checkpoint_dir or self._stored.checkpoint_dir
+            if self.checkpoint_dir != self._stored.checkpoint_dir:
+                self.earlier_checkpoints = self._stored.checkpoint_dir or str(self.path / "checkpoints")
+            continuing = launch.continuing(self._stored.launch)
+            self._record = Record(FORMAT_VERSION, self._stored.run_id, continuing, self.checkpoint_dir)
             if changes := launch.changes_since(self._stored.launch):
                 self.notices.append(f"changed since the last start: {', '.join(changes)}")
 
-    def _move_old_run_aside(self) -> None:
+    def _move_old_run_aside(self, label: str) -> None:
         """The directory itself stays, for it may be a mount point or somebody's working directory."""
-        if not (self.path / "run.json").exists() and not self.checkpoints.exists():
+        if not (self.path / "run.json").exists() and not (self.path / "checkpoints").exists():
             return
-        aside = self.path / "replaced" / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        aside = self.path / "replaced" / label
         old = [entry for entry in self.path.iterdir() if entry.name not in ("lock", "replaced")]
         if Path.cwd().is_relative_to(self.path.resolve()):  # the script and its data live here too
             ours = ("run.json", "checkpoints", "events.jsonl", "events", "logs")

@@ -9,8 +9,42 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 
-def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    torch._foreach_copy_(list(targets), list(sources))
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], non_blocking: bool = False) -> None:
+    if targets:
+        with torch.no_grad():
+            torch._foreach_copy_(list(targets), list(sources), non_blocking)
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """`to_local` would go through autograd, at many times the cost."""
+    local: torch.Tensor = dtensor._local_tensor
+    return local if type(local) is torch.Tensor or not hasattr(local, "wait") else local.wait()
+
+
+def shard_offsets(shape: torch.Size, mesh: Any, placements: Sequence[Any]) -> tuple[int, ...]:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return tuple(compute_local_shape_and_global_offset(shape, mesh, placements)[1])
+
+
+def fsdp_groups(root: nn.Module) -> list[Any]:
+    """FSDP2's own records of the parameters under `root`."""
+    states = [module._get_fsdp_state() for module in root.modules() if hasattr(module, "_get_fsdp_state")]  # type: ignore[operator]
+    groups = [group for s in states for group in getattr(s, "_fsdp_param_groups", None) or [s._fsdp_param_group]]
+    return list(filter(None, groups))
+
+
+def holds_unreduced_gradients(fsdp_group: Any) -> bool:
+    """After a backward pass with gradient sync off, which leaves `.grad` unset."""
+    return fsdp_group._partial_reduce_output is not None or any(
+        record.unsharded_accumulated_grad is not None
+        or (hasattr(record, "_unsharded_param") and record._unsharded_param.grad is not None)
+        for record in fsdp_group.fsdp_params
+    )
+
+
+def overlaps_with_ddp(zero_optimizer: Any) -> bool:
+    return bool(zero_optimizer._overlap_with_ddp)
 
 
 def version(tensor: torch.Tensor) -> int:

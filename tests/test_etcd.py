@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack
 import pytest
 from pyetcd import etcdrpc
 
+from perdure.daemon.rendezvous.records import Plan
 from perdure.errors import UsageError
 from tests.support.etcd import Certificates, free_port
 from tests.support.launch import CLASSIFIER
@@ -67,6 +68,8 @@ def test_client_certificates_work_and_each_mistake_with_them_is_named(etcd, tmp_
         ({}, "does it want TLS"),
     ]:
         assert cause in refusal(settings(server.endpoint, read_timeout=1, **conf))
+    with pytest.raises(UsageError, match="is not the key of ssl_cert"):
+        settings(server.endpoint, **good | {"ssl_cert_key": foreign["ssl_cert_key"]})
     assert "not for that name" in refusal(settings(server.endpoint.replace("127.0.0.1", "localhost"), **good))
     assert "TLS" in refusal(settings(etcd().endpoint, read_timeout=1, **good))
 
@@ -106,6 +109,22 @@ def test_a_host_whose_lease_lapses_keeps_its_seat_while_its_peers_hear_it(etcd):
             await peers[0].until(lambda: len(peers[0].view.members) == 1)
             await peers[0].until(lambda: len(peers[0].view.current) == 2)
             assert not any(peer.view.broken or peer.superseded for peer in peers)
+
+    asyncio.run(scenario())
+
+
+def test_a_host_that_has_not_heard_of_the_newest_plan_knows_itself_stale(etcd):
+    its_settings = settings(etcd().endpoint)
+
+    async def scenario():
+        async with joined(its_settings) as stale, joined(its_settings) as other:
+            await stale.regroup()
+            assert await stale.is_current() and not await other.is_current()
+            await other.until(lambda: other.superseded)
+            await other.impose(Plan(stale.plan.generation + 1, running=True, seats=[other.me.card]))
+            assert not await stale.is_current()
+            await stale.until(lambda: stale.superseded)
+            assert not await stale.is_current()
 
     asyncio.run(scenario())
 

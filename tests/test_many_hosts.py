@@ -3,6 +3,9 @@
 import re
 import signal
 
+from perdure.state.checkpoints import Checkpoints
+from perdure.state.folders import open_folder
+from perdure.state.snapshot import SnapshotId
 from tests.support.cluster import Cluster, failures_told_by
 from tests.support.launch import CLASSIFIER, Fault
 from tests.support.network import Network
@@ -69,12 +72,34 @@ def test_a_spare_takes_over_and_every_host_tells_of_each_failure_alike(cluster, 
     assert {event["tier"] for event in cluster.events("Resumed")} == {"memory", "peers"}
 
 
+def test_newcomers_that_do_not_fit_stay_out_and_a_host_lost_just_after_a_join_costs_nothing(cluster):
+    first, second = cluster.wait_for_training(cluster.start_many(2, "1:3", "--rdzv-id=job"))
+    unshared = cluster.start("1:3", "--rdzv-id=job", "--run-dir=elsewhere")
+    assert "does not see the job's run directory" in unshared.finish(2).output
+    assert first.progress()["generation"] == 0
+
+    cluster.host.write("hold-start", "")
+    third = cluster.start("1:3", "--rdzv-id=job")
+    third.wait_for_output("resuming the run")
+    step = first.progress()["step"]
+    cluster.wait_until(lambda: len(list(cluster.host.folder.glob("held-*"))) == 3)
+    second.kill()
+    (cluster.host.folder / "hold-start").unlink()
+    cluster.wait_for_training([first, third])
+    assert f"resumed at step {step} from peers" in third.output
+    cluster.finish([first, third])
+
+
 def test_a_frozen_host_is_left_behind_and_rejoins_when_it_thaws(cluster):
-    frozen, other = cluster.wait_for_training(cluster.start_many(2, "1:2", "--checkpoint-every=3"))
+    frozen, other = cluster.wait_for_training(cluster.start_many(2, "1:2", "--checkpoint-every=3", "--keep-last=1000"))
     stale_workers = frozen.events("GenerationStarted")[-1]["pids"]
     frozen.signal_all(signal.SIGSTOP)
     cluster.wait_for_training([other])
     assert "went silent" in other.output
+    went_on_from = other.events("Resumed")[-1]["step"]
+    generation = other.progress()["generation"]
+    lineage = Checkpoints(open_folder(cluster.host.run_dir / "checkpoints")).lineage
+    assert not lineage.kept([SnapshotId(generation - 1, 10**6, went_on_from + 1)])  # what the stale group might write
     frozen.signal_all(signal.SIGCONT)
     assert cluster.wait_for_training([frozen, other]) == [other, frozen]
     assert not {process.pid for process in frozen.processes()} & set(stale_workers)

@@ -11,7 +11,7 @@ import pytest
 from perdure.daemon.peers import wire
 from perdure.daemon.peers.courier import Courier
 from perdure.daemon.peers.messages import Accepted, Declined, Fetch, Parcel, Request
-from perdure.state.snapshot import Descriptor, SnapshotId
+from perdure.state.snapshot import Label, SnapshotId
 
 KEY, GENERATION = b"the job's key", 5
 CONTENT = bytes(range(256)) * 9000
@@ -21,7 +21,7 @@ CONTENT = bytes(range(256)) * 9000
 async def daemon():
     """Its port, and the copies that it has taken."""
     copies = {}
-    vault = SimpleNamespace(accept=lambda files: copies.update({files.id: files}), files=copies.get)
+    vault = SimpleNamespace(accept=lambda files: copies.update({files.id: files}), files=copies.get, make_room_for=id)
     courier = Courier(vault, KEY, lambda: GENERATION, pytest.fail)
 
     async def answer(connection):
@@ -54,12 +54,10 @@ async def faulty_cable(port, offset):
 
 
 async def push(port, key=KEY, generation=GENERATION, size=None):
-    file = Descriptor(os.memfd_create("state"))
-    os.write(file, CONTENT)
     async with wire.dial("127.0.0.1", port, key) as connection:
-        connection.send(Parcel(SnapshotId(generation, 1, 1), 2, [], [], {1: size or len(CONTENT)}))
+        connection.send(Parcel(generation, Label(SnapshotId(generation, 1, 1), 2), [], {1: size or len(CONTENT)}))
         if (answer := await connection.receive(Accepted | Declined)) == Accepted():
-            await connection.send_file(file, len(CONTENT))
+            await connection.send_file([CONTENT])
             answer = await connection.receive(Accepted | Declined)
     return answer
 

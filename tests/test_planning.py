@@ -13,7 +13,7 @@ from perdure.daemon.rendezvous.planning import next_plan, verdict
 from perdure.daemon.rendezvous.records import PROTOCOL, Card, Duty, Holding, Member, Plan, Ready, Report, Terms
 from perdure.daemon.rendezvous.view import View
 from perdure.protocol import Crashed
-from perdure.state.snapshot import Part, SnapshotId
+from perdure.state.snapshot import Label, Part, SnapshotId
 
 LOST_PEER = Crashed("connection", "RuntimeError: Connection closed by peer", "")
 
@@ -120,7 +120,9 @@ class World:
         elif plan.running:
             id, ranks = SnapshotId(plan.generation, 1, plan.step + 1), [*plan.ranks_at(seat)]
             copied = sorted({*ranks, *plan.ranks_at((seat - 1) % len(plan.seats))})
-            host.holdings = [Holding(id, plan.world_size, True, copied, Duty(Part(seat, len(plan.seats)), ranks))]
+            host.holdings = [
+                Holding(Label(id, plan.world_size), True, copied, Duty(Part(seat, len(plan.seats)), ranks))
+            ]
         host.update(generation=plan.generation, report=None, ready=None, losses={})
 
 
@@ -156,7 +158,7 @@ def assert_follows(before, plan, terms, seed):
     if (origin := plan.origin) and origin.holders:
         assert origin.holders.keys() <= {seat.id for seat in before.seats}, seed
         assert all(plan.card_of(host) for host in origin.holders), seed
-        saved_by = next(iter(origin.holders.values())).world_size
+        saved_by = origin.label.world_size
         for rank in range(min(saved_by, plan.world_size) if plan.running else saved_by):
             assert rank in origin.holders[origins.holder_of(origin, rank)].ranks, seed
         if plan.writers:
@@ -182,6 +184,23 @@ def test_a_newcomer_that_cannot_reach_a_leased_seat_does_not_unseat_it():
 def test_a_replacement_takes_the_lost_hosts_place():
     view = view_of("abc", a={"losses": {"b": "closed"}}, c={}, new={"ready": Ready([], 0)})
     assert [seat.id for seat in view.next_seats] == ["a", "new", "c"]
+
+
+def test_a_newcomer_waits_a_snapshot_if_it_would_need_a_rank_that_was_lost():
+    held = [Holding(Label(SnapshotId(0, 9, 9), 3), True, [0, 1])]
+    paused = {"report": Report("dismissed"), "ready": Ready(held, 0)}
+    plan = next_plan(view_of("ab", a=paused, b=paused, new={"ready": Ready([], 0)}), NoArchive("run"), None)
+    assert ([seat.id for seat in plan.seats], plan.step) == (["a", "b"], 9)
+
+
+def test_a_new_group_waits_for_a_host_that_is_still_writing_its_last_checkpoint():
+    assert view_of("", new={"ready": Ready([], 0)}).is_due(last_call_over=True)
+    assert not view_of("", old={"leaving": True}, new={"ready": Ready([], 0)}).is_due(last_call_over=True)
+
+
+def test_a_spare_knows_that_the_job_finished_while_the_board_was_away():
+    view = view_of("ab", spare={"losses": {"a": "finished", "b": "absent"}, "ready": Ready([], 0)})
+    assert view.is_due(last_call_over=False) and next_plan(view, NoArchive("run"), None).end.outcome == "finished"
 
 
 @pytest.mark.parametrize(

@@ -13,15 +13,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+from perdure.cadence import Interval, Retention
 from perdure.errors import UsageError
 from perdure.state.capture import Capturer
-from perdure.state.checkpoints import Checkpoints, worth_keeping
+from perdure.state.checkpoints import Checkpoints
 from perdure.state.excerpt import excerpt
+from perdure.state.folders import LocalFolder
 from perdure.state.layout import DTYPE_CODES, Chunk, Spec, slice_of
+from perdure.state.manifest import Manifest
+from perdure.state.retention import worth_keeping
 from perdure.state.saved import SavedState
 from perdure.state.scribe import Scribe
-from perdure.state.snapshot import Descriptor, Files, Part, Slot, SnapshotId
+from perdure.state.snapshot import Descriptor, Files, Label, Part, Slot, SnapshotId
+from perdure.torch_private import copy_all
 from tests.support.launch import CLASSIFIER, TESTS
+
+CPU = torch.device("cpu")
 
 shapes = st.lists(st.integers(0, 4), max_size=3)
 
@@ -64,24 +71,29 @@ def capture(state, snapshot_id, replicated=(), ranks=range(1), world_size=1, nam
     """What a host with `ranks` has of a snapshot."""
     slots = [Slot(Descriptor(os.memfd_create("replicated")), Descriptor(os.memfd_create("own"))) for _ in ranks]
     for index, slot in enumerate(slots):
-        Capturer([slot], index, len(slots)).capture(state, {id(tensor) for tensor in replicated}, 0)
+        copies = Capturer([slot], index, len(slots), CPU).arrange(state, {id(tensor) for tensor in replicated}, 0)
+        copy_all(copies.targets, copies.sources)
     own = {rank: slot.own for rank, slot in zip(ranks, slots, strict=True)}
-    return Files(snapshot_id, world_size, names, [slot.replicated for slot in slots], own)
+    return Files(Label(snapshot_id, world_size, names=names), [slot.replicated for slot in slots], own)
+
+
+def checkpoints_in(path):
+    return Checkpoints(LocalFolder(path))
 
 
 def write(root, files, part):
-    return Checkpoints(root).write(files, part, excerpt(files.replicated, part))
+    return checkpoints_in(root).write(files, part, excerpt(files.replicated, part))
 
 
 def store(root, state, step=1, replicated=(), ranks=1, names=(), generation=0):
     files = capture(state, SnapshotId(generation, step, step), replicated, range(ranks), ranks, names)
     checkpoint = write(root, files, Part(0, 1))
-    Checkpoints(root).tidy(files.id)
+    checkpoints_in(root).tidy(files.id, Retention())
     return checkpoint
 
 
 def load(checkpoint, key):
-    return SavedState(checkpoint.manifest.source(checkpoint.folder, 0), torch.device("cpu")).load(key)
+    return SavedState(checkpoint.source, 0, CPU).load(key)
 
 
 @given(values, st.lists(tensors(), max_size=4), st.integers(1, 4))
@@ -104,7 +116,7 @@ def test_slices_are_even_to_within_a_row(sizes, count):
 def test_a_checkpoint_is_plain_safetensors_under_the_models_own_keys(tmp_path):
     weight = torch.arange(6.0).view(2, 3)
     checkpoint = store(tmp_path, {"model": {"head.weight": weight}}, replicated=[weight])
-    stored = load_file(checkpoint.folder / "replicated-00000-of-00001.safetensors")
+    stored = load_file(checkpoint.folder.path / "replicated-00000-of-00001.safetensors")
     assert torch.equal(stored["model/head.weight"], weight)
 
 
@@ -118,32 +130,33 @@ def test_hosts_of_any_sizes_write_a_part_each_and_the_last_commits(tmp_path_fact
         results.append(write(root, files, Part(seat, len(sizes))))
     assert results[:-1] == [None] * (len(sizes) - 1)
     assert plain(load(results[-1], "common")) == plain(common)
-    stored = [load_file(results[-1].folder / file.name) for file in results[-1].manifest.replicated]
+    stored = [load_file(results[-1].folder.path / file.name) for file in results[-1].manifest.replicated]
     assert sum(tensor.nbytes for file in stored for tensor in file.values()) <= sum(t.nbytes for t in common)
     shutil.rmtree(root)
 
 
 def test_what_a_stale_group_writes_is_never_chosen_and_it_deletes_nothing(tmp_path):
     kept = [store(tmp_path, {}, step) for step in (1, 2, 3)]
-    Checkpoints(tmp_path).lineage.record(1, kept[-1].manifest.id)
+    checkpoints_in(tmp_path).lineage.record(1, kept[-1].manifest.id)
     for step in (4, 5, 6, 7):
         store(tmp_path, {}, step, names=["best"])
-    assert Checkpoints(tmp_path).newest_good(pytest.fail) == kept[-1]
-    assert all(checkpoint.folder.exists() for checkpoint in kept) and not (tmp_path / "best").exists()
-    assert store(tmp_path, {}, 4, generation=1) == Checkpoints(tmp_path).newest_good(pytest.fail)
+    assert checkpoints_in(tmp_path).newest_good(pytest.fail).manifest == kept[-1].manifest
+    assert all(checkpoint.folder.path.exists() for checkpoint in kept) and not (tmp_path / "best").exists()
+    assert store(tmp_path, {}, 4, generation=1).manifest == checkpoints_in(tmp_path).newest_good(pytest.fail).manifest
 
 
 @pytest.mark.parametrize("current", [True, False])
 def test_only_a_group_that_knows_itself_current_deletes_checkpoints(tmp_path, current):
-    scribe = Scribe(Checkpoints(tmp_path), lambda event: None, lambda: current)
+    scribe = Scribe(checkpoints_in(tmp_path), Retention(), lambda event: None, is_current=lambda: current)
     for step in range(5):
-        assert scribe.write(capture({}, SnapshotId(0, step, step)), Part(0, 1)).result()
+        scribe.write(capture({}, SnapshotId(0, step, step)), Part(0, 1))
+    assert scribe.finish(SnapshotId(0, 4, 4), []).result()
     assert len(list(tmp_path.glob("step-*"))) == (3 if current else 5)
 
 
 def test_a_stored_class_name_imports_nothing(tmp_path):
     checkpoint = store(tmp_path, {"value": "x" * 60})
-    path = checkpoint.folder / "rank-00000.safetensors"
+    path = checkpoint.folder.path / "rank-00000.safetensors"
     forged = json.dumps({"dataclass": ["this:Zen", []]}).ljust(62)
     path.write_bytes(path.read_bytes().replace(json.dumps("x" * 60).encode(), forged.encode()))
     with pytest.raises(UsageError, match="this:Zen, which the script has not defined"):
@@ -159,13 +172,41 @@ def test_the_last_three_steps_and_the_newest_of_each_name_are_kept(tmp_path):
 
 def test_a_step_that_was_saved_again_does_not_crowd_out_earlier_ones():
     ids = [SnapshotId(0, 1, 1), SnapshotId(0, 2, 2), *(SnapshotId(generation, 9, 3) for generation in range(3))]
-    assert worth_keeping(dict.fromkeys(ids, ())) == {ids[0], ids[1], ids[-1]}
+    assert worth_keeping([Manifest(1, id, [], [], [], 0, 0) for id in ids], Retention()) == {ids[0], ids[1], ids[-1]}
+
+
+@pytest.mark.parametrize(
+    ("rule", "anchor", "steps"),
+    [
+        (Retention(1), None, [90]),
+        (Retention(1), SnapshotId(0, 45, 45), [40, 90]),
+        (Retention(2, Interval.parse("25")), None, [30, 50, 80, 90]),
+        (Retention(1, Interval.parse("2epochs")), None, [40, 80, 90]),
+        (Retention(1, Interval.parse("1h")), None, [10, 60, 90]),
+    ],
+)
+def test_retention_by_count_and_by_period(rule, anchor, steps):
+    every_ten = [Manifest(1, SnapshotId(0, n, n), [], [], [], n // 20, 3600 + 60 * n) for n in range(10, 100, 10)]
+    assert sorted(id.step for id in worth_keeping(every_ten, rule, anchor)) == steps
+
+
+def test_a_name_whose_checkpoint_a_host_never_finished_is_reported(tmp_path):
+    write(tmp_path, capture({}, SnapshotId(0, 1, 1), world_size=2, names=("best",)), Part(0, 2))
+    scribe = Scribe(checkpoints_in(tmp_path), Retention(), (events := []).append)
+    scribe.write(capture({}, SnapshotId(1, 2, 2)), Part(0, 1)).result()
+    assert "the checkpoint best of step 1 is lost" in events[0].text
 
 
 def flip_a_bit(path):
     content = bytearray(path.read_bytes())
     content[-1] ^= 1
     path.write_bytes(content)
+
+
+def claim_an_absurd_size(path):
+    manifest = json.loads(path.with_name("manifest.json").read_text())
+    manifest["ranks"][1]["size"] = 10**18
+    path.with_name("manifest.json").write_text(json.dumps(manifest))
 
 
 def point_outside(path):
@@ -178,21 +219,23 @@ def point_outside(path):
     [
         (flip_a_bit, "rank-00001.safetensors does not match its checksum"),
         (lambda path: os.truncate(path, 9), "rank-00001.safetensors has 9 bytes"),
-        (os.unlink, "rank-00001.safetensors: No such file"),
+        (os.unlink, "rank-00001.safetensors is missing"),
+        (lambda path: path.with_name("manifest.json").unlink(), "manifest.json is missing"),
+        (claim_an_absurd_size, "not 1,000,000,000,000,000,000"),
         (lambda path: path.with_name("manifest.json").write_text("{"), "manifest.json"),
         (point_outside, "manifest.json"),
     ],
 )
 def test_a_damaged_checkpoint_is_named_and_passed_over_and_the_last_one_stops_the_run(tmp_path, damage, message):
     older, newer = (store(tmp_path, {"step": step}, step, ranks=2) for step in (1, 2))
-    damage(newer.folder / "rank-00001.safetensors")
+    damage(newer.folder.path / "rank-00001.safetensors")
     notices = []
-    assert Checkpoints(tmp_path).newest_good(notices.append) == older
+    assert checkpoints_in(tmp_path).newest_good(notices.append).manifest == older.manifest
     assert len(notices) == 1 and message in notices[0].text
 
-    damage(older.folder / "rank-00001.safetensors")
+    damage(older.folder.path / "rank-00001.safetensors")
     with pytest.raises(UsageError, match="no checkpoint is good"):
-        Checkpoints(tmp_path).newest_good(notices.append)
+        checkpoints_in(tmp_path).newest_good(notices.append)
 
 
 def test_a_run_stored_in_format_1_still_resumes(host):
@@ -204,7 +247,7 @@ def test_a_run_stored_in_format_1_still_resumes(host):
 
 
 def test_every_value_stored_in_format_1_is_read_as_it_was_written():
-    checkpoint = Checkpoints(TESTS / "samples/format-1/checkpoints").newest_good(pytest.fail)
-    ranks = [SavedState(checkpoint.manifest.source(checkpoint.folder, rank), torch.device("cpu")) for rank in (0, 1)]
+    checkpoint = checkpoints_in(TESTS / "samples/format-1/checkpoints").newest_good(pytest.fail)
+    ranks = [SavedState(checkpoint.source, rank, CPU) for rank in (0, 1)]
     everything = [(key, plain(saved.load(key))) for saved in ranks for key in saved]
     assert hashlib.sha256(repr(everything).encode()).hexdigest()[:16] == "6d403264ba56ab7b"

@@ -8,6 +8,11 @@ from msgspec.structs import replace
 from perdure import events
 from perdure.daemon.rendezvous.records import Plan
 
+_UNSHARED = (
+    "the hosts do not share the run directory or --checkpoint-dir, so NO CHECKPOINT IS WRITTEN: the job lives in "
+    "memory alone, and a stop or the loss of two neighbouring hosts loses all its work"
+)
+
 
 class Announcer:
     def __init__(self, run_dir: Path, emit: events.Emit) -> None:
@@ -36,7 +41,7 @@ class Announcer:
         self._noticed = None
         if not plan.running:
             return
-        self.run_started(plan.run_id, plan.world_size, plan.step if plan.origin else None)
+        self.run_started(plan.run_id, plan.world_size, plan.resumed_step)
         if failed := self._unanswered:
             redone = max(0, (failed.step_reached or 0) - plan.step)
             self._emit(events.Restarting(plan.history.restarts, plan.step, redone))
@@ -44,13 +49,10 @@ class Announcer:
             joined = [card.name for card in plan.seats if card not in last.seats]
             left = [card.name for card in last.seats if card not in plan.seats]
             self._emit(events.Regrouped(len(plan.seats), plan.world_size, joined, left))
+        if not failed and plan.step < (plan.step_reached or 0):
+            self._emit(events.Notice(f"going back from step {plan.step_reached:,} to the newest whole state"))
         if not plan.shared:
-            self._emit(
-                events.Notice(
-                    f"the hosts do not share the run directory {self._run_dir}, so NO CHECKPOINT IS WRITTEN: the job "
-                    "lives in memory alone, and a stop or the loss of two neighbouring hosts loses all its work"
-                )
-            )
+            self._emit(events.Notice(_UNSHARED))
         self._last_running, self._unanswered = plan, None
 
     def relay(self, event: events.Event) -> None:

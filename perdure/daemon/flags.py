@@ -8,12 +8,10 @@ from typing import Any, NoReturn
 
 from torch.distributed.run import get_args_parser
 
-from perdure.cadence import Cadence, Interval, parse_snapshot_every
+from perdure.cadence import Interval, parse_count, parse_snapshot_every, parse_switch
 from perdure.daemon.config_file import read_config
 from perdure.errors import UsageError, did_you_mean
 from perdure.monitoring.http import DEFAULT_PORT
-
-_YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
@@ -96,9 +94,10 @@ class _Parser:
     def _read_setting(self, action: argparse.Action, text: str, origin: str) -> dict[str, Any]:
         if action.nargs != 0:
             return self.read([f"{_long_name(action)}={text}"], origin)
-        if text.lower() not in _YES + _NO:
-            raise UsageError(f"{origin}{_long_name(action)[2:]} is true or false, not {text!r}")
-        return {action.dest: text.lower() in _YES}
+        try:
+            return {action.dest: parse_switch(text)}
+        except ValueError:
+            raise UsageError(f"{origin}{_long_name(action)[2:]} is true or false, not {text!r}") from None
 
     def _find(self, name: str) -> argparse.Action:
         if name in self._actions:
@@ -142,10 +141,35 @@ def _add_flags(parser: argparse.ArgumentParser) -> list[argparse.Action]:
         group.add_argument(
             *_spellings("checkpoint-every"),
             type=_explained(Interval.parse),
-            default=Cadence().checkpoint_every,
             metavar="N|30s|5m|1epoch",
             help="steps, time or epochs between durable checkpoints (default: 5m)",
         ),
+        group.add_argument(
+            *_spellings("checkpoint-dir"),
+            metavar="DIR|URL",
+            help="a folder or an fsspec URL, such as s3://bucket/run, for checkpoints (default: the run directory)",
+        ),
+        group.add_argument(
+            *_spellings("keep-last"),
+            type=_explained(parse_count),
+            metavar="N",
+            help="how many of the newest checkpoints to keep (default: 3)",
+        ),
+        group.add_argument(
+            *_spellings("keep-every"),
+            type=_explained(Interval.parse),
+            metavar="N|6h|1epoch",
+            help="also keep for good the first checkpoint in each such period",
+        ),
+        group.add_argument(
+            *_spellings("resume-from"),
+            metavar="PATH|URL",
+            help="a checkpoint to start from, for as long as the run has none of its own",
+        ),
+        group.add_argument(
+            *_spellings("weights-only"), action="store_true", help="take only the models' weights from it"
+        ),
+        group.add_argument(*_spellings("allow-pickle"), action="store_true", help="unpickle it, which can run code"),
         group.add_argument(
             *_spellings("http-host"), default="127.0.0.1", help="where metrics are served (default: loopback)"
         ),

@@ -1,7 +1,6 @@
 """Seeing one generation through on this host, from the plan to the report of how it ended."""
 
 import asyncio
-from collections.abc import Iterable
 
 from perdure import events
 from perdure.daemon.announcer import Announcer
@@ -10,15 +9,15 @@ from perdure.daemon.generation import Generation, ending_now
 from perdure.daemon.launcher import Launcher
 from perdure.daemon.peers import wire
 from perdure.daemon.peers.courier import Courier
+from perdure.daemon.porter import Porter
 from perdure.daemon.rendezvous.membership import Membership
 from perdure.daemon.rendezvous.records import Plan, Report
 from perdure.daemon.spawner import Spawner
 from perdure.daemon.stop import StopRequest
 from perdure.daemon.vault import Vault
 from perdure.daemon.waiting import Waiter
-from perdure.errors import UsageError
+from perdure.errors import Damaged, UsageError
 from perdure.protocol import Crashed
-from perdure.state.manifest import Damaged
 
 _CAUSE_TIMEOUT = 2.0  # for the news of a death, once its bystanders have reported
 
@@ -53,9 +52,8 @@ class Foreman:
             return
         self._membership.update(supplied=True)
 
-        generation = Generation(plan, seat, self._vault, self._waiter, self._announcer.relay)
-        next_seat = plan.seats[(seat + 1) % len(plan.seats)]
-        copying = asyncio.create_task(self._courier.keep_copying(next_seat, generation.to_copy, generation.copied))
+        porter = Porter(plan, seat, self._vault, self._courier)
+        generation = Generation(plan, seat, porter, self._waiter, self._announcer.relay)
         try:
             await generation.start(self._launcher, self._spawner)
             await self._watch(generation)
@@ -67,7 +65,7 @@ class Foreman:
                 await generation.let_go(self._stop.grace, lambda: self._stop.signal or self._spawner.lost)
             await generation.end(self._spawner)
         finally:
-            copying.cancel()
+            porter.close()
         self._launcher.end_generation()
         if report.outcome == "finished":
             self._membership.update(report=Report("finished", report.endings, late_names=sorted(generation.late_names)))
@@ -98,17 +96,16 @@ class Foreman:
                 raise error
         if self._stop.signal:
             return Report("dismissed")
-        if self._over_elsewhere or preparing.cancelled():
-            return Report("interrupted")
-        return Report("dismissed") if self._membership.view.wants_to_grow else None
+        return Report("interrupted") if self._over_elsewhere or preparing.cancelled() else None
 
-    async def _fetch_origin(self, plan: Plan, seat: int, ranks: Iterable[int]) -> None:
+    async def _fetch_origin(self, plan: Plan, seat: int, ranks: range) -> None:
         await self._vault.begin(plan, seat)
         if (origin := plan.origin) and origin.holders:
-            if duty := plan.writers.get(self._membership.id):
+            if plan.shared and (duty := plan.writers.get(self._membership.id)):
                 self._vault.save(origin.id, duty)
-            saved_by = next(iter(origin.holders.values())).world_size
-            await self._courier.gather(plan, {rank if rank < saved_by else 0 for rank in ranks}, seat)
+            own = {rank if rank < origin.label.world_size else 0 for rank in ranks}
+            # To reshard, each rank reads for itself just the ranges that it needs.
+            await self._courier.gather(plan, plan.heirs.get(self._membership.id, []) if plan.reshards else own, seat)
 
     async def _watch(self, generation: Generation) -> None:
         """Return when the generation is over, or should be."""
@@ -118,7 +115,8 @@ class Foreman:
             return bool(here or self._stop.signal or self._over_elsewhere)
 
         await self._waiter.until(lambda: over() or self._membership.view.wants_to_grow, None)
-        if not over() and generation.uses_perdure:  # any other script has no boundary to wait for
+        # Any other script has no boundary to wait for.
+        if not over() and (generation.uses_perdure or self._membership.plan.origin):
             generation.request_stop(0)
             await self._waiter.until(over, None)
 
@@ -136,10 +134,10 @@ class Foreman:
             await until(lambda: generation.all_exited or stop.signal or self._spawner.lost, stop.grace)
         if stop.signal:  # never "finished": a script's own handler may have exited with 0
             await self._obey_stop(generation)
-            return Report("paused" if generation.stopped else "dismissed")
+            return Report("paused" if generation.stopped else "dismissed", step=generation.step)
         if stopped := generation.stopped:
             if not stopped.signal or stopped.rank not in generation.ranks:
-                return Report("paused")
+                return Report("paused", step=generation.step)
             crash = Crashed("signal", f"was sent {signal_name(stopped.signal)}", "")
             return Report("failed", [ending_now(stopped.rank, crash)], generation.step)
         if self._spawner.lost and not generation.all_exited:

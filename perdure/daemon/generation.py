@@ -1,6 +1,5 @@
 """One host's workers in one generation: what they have said, and what can be done to them."""
 
-import asyncio
 import os
 import signal
 import time
@@ -11,27 +10,12 @@ from msgspec.structs import replace
 from perdure import events
 from perdure.daemon.decisions import Ending, first_cause, is_consequence
 from perdure.daemon.launcher import Launcher
+from perdure.daemon.porter import Porter
 from perdure.daemon.rendezvous.records import Plan
 from perdure.daemon.spawner import Spawner
-from perdure.daemon.vault import Vault
 from perdure.daemon.waiting import Waiter
 from perdure.daemon.worker import Worker
-from perdure.protocol import (
-    Copied,
-    Copy,
-    Crashed,
-    Hello,
-    NameNewest,
-    Overwriting,
-    Published,
-    Released,
-    Stop,
-    Stopped,
-    Stored,
-    ToDaemon,
-    Unfit,
-)
-from perdure.state.snapshot import SnapshotId
+from perdure.protocol import Crashed, Hello, NameNewest, Published, Stop, Stopped, ToDaemon, Unfit
 
 _CLEANUP_TIMEOUT = 5.0  # for a rank that raised to run its exit handlers
 _SNAPSHOT_TIMEOUT = 1.0  # for ranks to finish a snapshot that the failed one has finished
@@ -39,21 +23,18 @@ _MAX_ERROR, _MAX_TRACEBACK = 2000, 1 << 15  # they go on the board
 
 
 class Generation:
-    def __init__(self, plan: Plan, seat: int, vault: Vault, waiter: Waiter, emit: events.Emit) -> None:
+    def __init__(self, plan: Plan, seat: int, porter: Porter, waiter: Waiter, emit: events.Emit) -> None:
         self.ranks = plan.ranks_at(seat)
         self.step: int | None = None  # the furthest that was finished
         self.late_names: set[str] = set()
         self.in_loop = False
-        self.to_copy: asyncio.Queue[SnapshotId] = asyncio.Queue()
         self._plan = plan
         self._seat = seat
-        self._vault = vault
+        self._porter = porter
         self._waiter = waiter
         self._emit = emit
         self._stop: Stop | None = None
-        self._asking_for_a_copy = 0
         self._workers = [Worker(rank, waiter, self._handle) for rank in self.ranks]
-        vault.on_release = lambda local_rank, slot: self._workers[local_rank].send(Released(slot))
 
     @property
     def unfit(self) -> Unfit | None:
@@ -107,7 +88,7 @@ class Generation:
         """Before the kill, give time to those workers that can use it."""
 
         def snapshot_is_settled() -> bool:
-            late = [self._workers[local_rank] for local_rank in self._vault.still_to_store()]
+            late = [self._workers[local_rank] for local_rank in self._porter.vault.still_to_store()]
             return not late or any(worker.ending for worker in late)
 
         await self._waiter.until(snapshot_is_settled, _SNAPSHOT_TIMEOUT)
@@ -127,10 +108,6 @@ class Generation:
         if not self.in_loop:
             self._forward_stop()
 
-    def copied(self) -> None:
-        for worker in self._workers:
-            worker.send(Copied())
-
     async def end(self, spawner: Spawner) -> None:
         """Kill what is left, and read what was said before that: it may complete a snapshot."""
         for worker in self._workers:
@@ -146,21 +123,10 @@ class Generation:
                 worker.signal(self._stop.signal)
 
     def _handle(self, worker: Worker, message: ToDaemon) -> None:
-        local_rank = worker.rank - self.ranks.start
+        self._porter.handle(worker, message)
         match message:
-            case Hello():
-                worker.send(*self._vault.welcome(local_rank, worker.rank))
-                if self._stop:
-                    worker.send(self._stop)
-            case Overwriting(slot):
-                self._vault.overwrite(local_rank, slot)
-            case Stored(share):
-                self._vault.record(local_rank, share)
-            case Copy(id):
-                self._asking_for_a_copy = (self._asking_for_a_copy + 1) % len(self._workers)
-                if not self._asking_for_a_copy:
-                    self._vault.copying(id)
-                    self.to_copy.put_nowait(id)
+            case Hello() if self._stop:
+                worker.send(self._stop)
             case NameNewest(names):
                 self.late_names.update(names)
             case Published(event):
@@ -171,7 +137,7 @@ class Generation:
         match event:
             case events.Progressed() | events.Resumed():
                 self.step = event.step
-                self._vault.commit_to_plan()
+                self._porter.vault.commit_to_plan()
             case events.LoopStarted():
                 self.in_loop = True
             case events.LoopEnded():

@@ -17,13 +17,13 @@ from torch.distributed.elastic.rendezvous import RendezvousParameters
 from torch.distributed.launcher import LaunchConfig
 from torch.distributed.run import config_from_args
 
-from perdure.cadence import Cadence
 from perdure.daemon.rendezvous.membership import new_host_id
 from perdure.daemon.rendezvous.settings import Endpoint, Settings
 from perdure.errors import UsageError, did_you_mean
 from perdure.run_dir import Launch
+from perdure.state.settings import StateSettings
 
-MAX_RANKS = 240  # a restore passes a descriptor for each in one message
+MAX_RANKS = 240  # each takes a dozen of the daemon's descriptors
 
 
 class Options:
@@ -33,7 +33,7 @@ class Options:
         self.ranks = self.elastic.nproc_per_node
         self.max_restarts: int | None = arguments.max_restarts
         self.shutdown_timeout: int | None = arguments.shutdown_timeout
-        self.cadence = Cadence(arguments.snapshot_every, arguments.checkpoint_every)
+        self.state = StateSettings(arguments)
         self.run_dir = Path(arguments.run_dir).expanduser() if arguments.run_dir else None
         self.fresh: bool = arguments.fresh
         self.http_host: str = arguments.http_host

@@ -22,6 +22,7 @@ from perdure.daemon.warm.preload import forecast
 from perdure.monitoring import http
 from perdure.monitoring.monitor import monitoring
 from perdure.run_dir import RunDir
+from perdure.state import locations
 
 _EXIT_CODES = {"finished": 0, "gave up": 1, "refused": 2}
 
@@ -38,11 +39,13 @@ def run(words: Sequence[str], server: ForkServer) -> int:
         server = ForkServer(preload, words)
 
     path, advice = (options.run_dir, None) if options.run_dir else default_run_dir(options.launch)
-    run_dir = RunDir(path, options.launch, fresh=options.fresh, job=options.lock_name)
-    journal = run_dir.journal(None) if options.alone else run_dir.start_journal(options.host_id)
+    run_dir = _open_run_dir(path, options)
+    journal = run_dir.journal(None if options.alone else options.host_id)
     notices: list[events.Event] = [events.Notice(events.printable(text)) for text in (advice, *run_dir.notices) if text]
-    archive = RunArchive(run_dir, options.host_id, notices.append)
-    checkpoint = archive.look_ahead() if options.alone else None
+    archive = RunArchive(run_dir, options.state.start, options.host_id, notices.append)
+    step = locations.step_of(archive.look_ahead()) if options.alone else None
+    if not options.alone:
+        archive.leave_mark()
     if options.why_cold:
         notices.append(cold_start_notice(options.why_cold))
     notices.append(events.Notice(f"progress and metrics are at {http.url_of(listener)}"))
@@ -54,7 +57,7 @@ def run(words: Sequence[str], server: ForkServer) -> int:
             for number in options.stop_signals:
                 asyncio.get_running_loop().add_signal_handler(number, supervisor.on_signal, number)
             if options.alone:
-                supervisor.announcer.run_started(run_dir.run_id, options.ranks, checkpoint.step if checkpoint else None)
+                supervisor.announcer.run_started(run_dir.run_id, options.ranks, step)
             for notice in notices:
                 emit(notice)
             emit(ended := await supervisor.run())
@@ -70,6 +73,17 @@ def run(words: Sequence[str], server: ForkServer) -> int:
         launcher = Launcher(options, run_dir.path, run_dir.logs if options.keeps_logs else Path(scratch))
         # Not asyncio.run, which would wait for a thread that is stuck on a dead disk or a name lookup.
         return asyncio.new_event_loop().run_until_complete(supervise(launcher))
+
+
+def _open_run_dir(path: Path, options: Options) -> RunDir:
+    elsewhere = options.state.checkpoint_dir
+
+    def start_over(label: str) -> None:
+        if elsewhere:
+            locations.move_aside(elsewhere, label)
+
+    fresh = start_over if options.fresh else None
+    return RunDir(path, options.launch, checkpoint_dir=elsewhere, start_over=fresh, job=options.lock_name)
 
 
 def _write_error_file(failure: events.WorkerFailed) -> None:

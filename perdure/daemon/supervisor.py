@@ -46,7 +46,7 @@ class Supervisor:
         self._membership = membership = Membership(
             options.rendezvous, options.host_id, archive, options.max_restarts, waiter, emit
         )
-        self._vault = Vault(run_dir, options.ranks, options.cadence, emit, membership.is_current)
+        self._vault = Vault(run_dir, archive.checkpoints, options.ranks, options.state, emit, membership.is_current)
         self._courier = Courier(self._vault, membership.key, lambda: membership.plan.generation, emit)
         membership.on_request = self._courier.answer
         self._foreman = Foreman(
@@ -181,9 +181,16 @@ class Supervisor:
             return events.RunEnded(end.outcome, end.summary)
         if not membership.plan.running and (origin := membership.plan.origin):
             return events.RunEnded(*_last_word(end, membership.plan, await self._finish_writing(origin.id, [])))
-        if newest := self._vault.save_without_a_plan():
-            await self._finish_writing(newest, [])
-        return events.RunEnded(end.outcome, end.summary)
+        if not (newest := self._vault.save_without_a_plan()):
+            return events.RunEnded(end.outcome, end.summary)
+        report = membership.me.report
+        saved = await self._finish_writing(newest, report.late_names if report else [])
+        if end.outcome == "finished" and not saved:
+            return events.RunEnded(
+                "gave up", f"the script finished, but its state at step {newest.step:,} is not saved"
+            )
+        kept = "is saved" if saved else "is saved only if the other hosts write their parts too"
+        return events.RunEnded(end.outcome, f"{end.summary}; step {newest.step:,} {kept}")
 
     async def _finish_writing(self, id: SnapshotId, late_names: list[str]) -> bool:
         finished = self._vault.finish(id, late_names, self._waiter.wake)

@@ -6,16 +6,18 @@ import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from perdure.cadence import Cadence
 from perdure.daemon.rendezvous.records import Duty, Holding, Plan
 from perdure.events import Emit, Tier
-from perdure.protocol import Welcome
+from perdure.protocol import Backlog, Welcome
 from perdure.run_dir import RunDir
-from perdure.state.checkpoints import Checkpoint, Checkpoints
+from perdure.state.checkpoints import Checkpoints
 from perdure.state.keeper import Keeper, Snapshot
+from perdure.state.manifest import Checkpoint
 from perdure.state.scribe import Scribe
+from perdure.state.settings import StateSettings
 from perdure.state.snapshot import Files, Part, Share, SnapshotId, Source
 
 _CONFIRMATION_TIMEOUT = 30.0
@@ -27,19 +29,23 @@ class Vault:
     def __init__(
         self,
         run_dir: RunDir,
+        checkpoints: Checkpoints,
         ranks: int,
-        cadence: Cadence,
+        settings: StateSettings,
         emit: Emit,
         is_current: Callable[[], Coroutine[Any, Any, bool]],
     ) -> None:
         self.on_release: Callable[[int, int], None] = lambda local_rank, slot: None
+        self.on_backlog: Callable[[Backlog], None] = lambda backlog: None
+        self.backlog = Backlog()
         self._run_dir = run_dir
-        self._cadence = cadence
+        self._cadence = settings.cadence
         self._is_current = is_current
         self._loop = asyncio.get_running_loop()
         self._keeper = Keeper(ranks, emit)
-        self._checkpoints = Checkpoints(run_dir.checkpoints)
-        self._scribe = Scribe(self._checkpoints, emit, self._confirm)
+        self._checkpoints = checkpoints
+        note_backlog = partial(self._on_the_loop, self._note_backlog)
+        self._scribe = Scribe(checkpoints, settings.retention, emit, is_current=self._confirm, on_change=note_backlog)
         self._copies: dict[SnapshotId, Files] = {}
         self._parts: dict[int, Part] = {}  # this host's, by generation
         self._plan = Plan()
@@ -51,10 +57,13 @@ class Vault:
     def holdings(self) -> list[Holding]:
         own = self._keeper.snapshots
         return [
-            Holding(id, files.world_size, bool(files.replicated), sorted(files.own), self._duty(own.get(id)))
+            Holding(files.label, bool(files.replicated), sorted(files.own), self._duty(own.get(id)))
             for id in sorted({*own, *self._copies})
             if (files := self.files(id))
         ]
+
+    def has_taken(self, id: SnapshotId) -> bool:
+        return id in self._keeper.snapshots
 
     def own_files(self, id: SnapshotId) -> Files:
         return self._keeper.snapshots[id].files
@@ -63,12 +72,21 @@ class Vault:
         own, copy = self._keeper.snapshots.get(id), self._copies.get(id)
         return (own.files.joined(copy) if copy else own.files) if own else copy
 
+    def origin_file(self, number: int) -> int | None:
+        """By its number in the `Source`, if it is on this host."""
+        files = self.files(self._plan.origin.id) if self._plan.origin else None
+        if files and number >= files.label.world_size:
+            return files.replicated[number - files.label.world_size]
+        return files.own.get(number) if files else None
+
+    def make_room_for(self, id: SnapshotId) -> None:
+        """A peer sends a snapshot only once the one before is the anchor, so no older one is needed."""
+        anchor = max((known for known in self._copies if known < id), default=None)
+        self._copies = {known: files for known, files in self._copies.items() if known in (anchor, id)}
+
     def accept(self, files: Files) -> None:
-        """A peer sends a snapshot only once the one before is the anchor, so two are enough to keep."""
         known = self._copies.get(files.id)
         self._copies[files.id] = known.joined(files) if known else files
-        if files.id.generation == self._plan.generation:
-            self._copies = {id: self._copies[id] for id in sorted(self._copies)[-2:]}
 
     def keep_only(self, id: SnapshotId | None) -> None:
         self._keeper.keep_only(id)
@@ -79,7 +97,7 @@ class Vault:
         origin = plan.origin
         self._plan, self._on_record, self._checkpoint = plan, False, None
         self.keep_only(origin.id if origin and origin.holders else None)
-        self._keeper.seat(plan.ranks_at(seat).start, plan.world_size)
+        self._keeper.seat(plan.ranks_at(seat).start)
         self._parts = {
             number: part for number, part in self._parts.items() if origin and number == origin.id.generation
         }
@@ -94,8 +112,8 @@ class Vault:
         """What a new worker needs to go on from the plan's origin, and the descriptors to send with it."""
         assert self._last_checkpoint
         plan, (checkpoint_step, checkpoint_time) = self._plan, self._last_checkpoint
-        source, descriptors = self._source(rank)
-        in_slots = self._keeper.snapshots.get(source.id) if source else None
+        source = self._source(rank)
+        in_slots = self._keeper.snapshots.get(source.id) if source and plan.origin else None
         welcome = Welcome(
             run_id=plan.run_id,
             run_dir=os.fsencode(self._run_dir.path),
@@ -109,8 +127,9 @@ class Vault:
             held_slots=sorted(self._keeper.held_slots(local_rank)),
             restored_slot=in_slots.slots[local_rank] if in_slots else None,
             has_peers=len(plan.seats) > 1,
+            start=None if source else plan.start,
         )
-        return welcome, [file for slot in self._keeper.slots[local_rank] for file in slot] + descriptors
+        return welcome, [file for slot in self._keeper.slots[local_rank] for file in slot]
 
     def commit_to_plan(self) -> None:
         """Call this once the origin has proved to fit the script: a refused launch must leave no mark."""
@@ -132,9 +151,9 @@ class Vault:
             self._copies, self._anchors = {}, []
         if share.durable and (duty := self._duty(snapshot)):
             self.commit_to_plan()
-            self._last_checkpoint = share.id.step, time.monotonic()
+            self._last_checkpoint = snapshot.files.id.step, time.monotonic()
             if self._plan.shared:
-                self.save(share.id, duty)
+                self.save(snapshot.files.id, duty)
             else:
                 self._release(snapshot)
 
@@ -148,7 +167,7 @@ class Vault:
     def save(self, id: SnapshotId, duty: Duty) -> None:
         """Start on this host's part of a checkpoint, unless it has."""
         own, files = self._keeper.snapshots.get(id), self.files(id)
-        if own and own.write and duty == self._duty(own) and (not own.write.done() or own.write.result()):
+        if own and own.write and duty == self._duty(own):
             return
         if files and files.replicated and files.own.keys() >= set(duty.ranks):
             anchor = self._anchors[0] if self._anchors else None
@@ -174,21 +193,27 @@ class Vault:
         self._when_done(finished, done)
         return finished
 
-    def _source(self, rank: int) -> tuple[Source | None, list[int]]:
+    def _source(self, rank: int) -> Source | None:
+        plan = self._plan
         if self._checkpoint:
-            return self._checkpoint.manifest.source(self._checkpoint.folder, rank), []
-        if not self._plan.origin or not (files := self.files(self._plan.origin.id)):
-            return None, []
-        rank = rank if rank < files.world_size else 0  # an added rank starts as a copy of rank 0
-        own = self._keeper.snapshots.get(files.id)
-        tier: Tier = "memory" if own and rank in own.files.own else "peers"
-        source = Source(files.id, tier, files.world_size, b"", [b""] * len(files.replicated))
-        return source, [files.own[rank], *files.replicated]
+            return self._checkpoint.source
+        if not plan.origin or not (files := self.files(plan.origin.id)):
+            return plan.start.whole if plan.start else None
+        size, own = files.label.world_size, self._keeper.snapshots.get(files.id)
+        needed = range(size) if plan.reshards else [rank if rank < size else 0]
+        tier: Tier = "memory" if own and own.files.own.keys() >= set(needed) else "peers"
+        return Source(files.id, tier, size, len(files.replicated))
+
+    def _note_backlog(self) -> None:
+        if (backlog := Backlog(self._scribe.busy, self._scribe.idle)) != self.backlog:
+            self.backlog = backlog
+            self.on_backlog(backlog)
 
     def _duty(self, snapshot: Snapshot | None) -> Duty | None:
         return Duty(self._parts[snapshot.files.id.generation], sorted(snapshot.files.own)) if snapshot else None
 
     def _release(self, snapshot: Snapshot) -> None:
+        self._note_backlog()  # first, or a rank would take its slot's release for the end of the writing
         for local_rank, slot in enumerate(snapshot.slots):
             if slot not in self._keeper.held_slots(local_rank):
                 self.on_release(local_rank, slot)
@@ -199,9 +224,9 @@ class Vault:
             return asyncio.run_coroutine_threadsafe(self._is_current(), self._loop).result(_CONFIRMATION_TIMEOUT)
         return False
 
-    def _when_done(self, write: Future[bool], callback: Callable[[], None]) -> None:
-        def call_on_the_loop(_: object) -> None:
-            with suppress(RuntimeError):  # the daemon gave up waiting, and its loop is closed
-                self._loop.call_soon_threadsafe(callback)
+    def _when_done(self, write: Future[Any], callback: Callable[[], None]) -> None:
+        write.add_done_callback(lambda _: self._on_the_loop(callback))
 
-        write.add_done_callback(call_on_the_loop)
+    def _on_the_loop(self, callback: Callable[[], None]) -> None:
+        with suppress(RuntimeError):  # the daemon gave up waiting, and its loop is closed
+            self._loop.call_soon_threadsafe(callback)

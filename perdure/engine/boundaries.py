@@ -2,7 +2,9 @@
 
 import os
 import time
+from functools import partial
 
+from perdure import torch_private
 from perdure.engine.group import Group
 from perdure.engine.link import Link
 from perdure.engine.schedule import Action, Ballot, Boundary, Schedule, decide, regroups
@@ -10,9 +12,11 @@ from perdure.engine.signals import DeferredSignals
 from perdure.engine.slots import Slots
 from perdure.engine.tracked import Tracked
 from perdure.errors import UsageError
-from perdure.events import SnapshotSkipped
-from perdure.state.capture import Capturer
-from perdure.state.snapshot import SLOTS, Share, SnapshotId
+from perdure.events import CheckpointSkipped, SnapshotSkipped
+from perdure.state.capture import Capturer, Copies
+from perdure.state.outlines import OURS
+from perdure.state.overlap import overlap_for
+from perdure.state.snapshot import SLOTS, Label, Share, SnapshotId
 
 # After so many boundaries with gradients pending, a snapshot stops waiting and takes them along.
 _LONGEST_ACCUMULATION = 64
@@ -29,7 +33,8 @@ class Boundaries:
         self._link = link
         self._tracked = tracked
         welcome = link.welcome
-        self._capturer = Capturer(link.slots, welcome.slice_index, welcome.slice_count)
+        self._capturer = Capturer(link.slots, welcome.slice_index, welcome.slice_count, group.device)
+        self._overlap = overlap_for(group.device)
         step = tracked.position.step
         self._schedule = Schedule(welcome.cadence, step, welcome.checkpoint_step, welcome.checkpoint_age)
         self._slots = Slots(link)
@@ -37,6 +42,7 @@ class Boundaries:
 
     def meet(self, boundary: Boundary, *, may_exit: bool, epoch_ending: bool) -> Ballot:
         """Wait until every rank is here, and combine their votes."""
+        self.land()
         position = self._tracked.position
         position.boundary += 1
         self.at_rest = boundary is Boundary.END
@@ -51,6 +57,8 @@ class Boundaries:
 
     def cross(self, boundary: Boundary, agreed: Ballot) -> None:
         """Do what the ranks have agreed on. After a stop signal that is to save and raise SystemExit."""
+        if agreed.unsavable and boundary is not Boundary.END:
+            return
         names = set().union(*self._group.gather([*self.requested_names]) if agreed.named else [])
         self.requested_names.clear()
 
@@ -60,7 +68,14 @@ class Boundaries:
         if action is Action.SKIP:
             self._link.emit(SnapshotSkipped(self._tracked.position.step))
         elif action is not Action.NOTHING:
-            self._snapshot(action is Action.CHECKPOINT, tuple(sorted(names)))
+            self._snapshot(action is Action.CHECKPOINT, tuple(sorted(names)), bool(agreed.regroup))
+        if (
+            agreed.checkpoint_due
+            and agreed.writer_busy
+            and action is not Action.CHECKPOINT
+            and self._schedule.put_off()
+        ):
+            self._link.emit(CheckpointSkipped(self._tracked.position.step))
 
         if agreed.signal_and_rank:
             signal, rank = divmod(agreed.signal_and_rank, _RANKS)
@@ -73,6 +88,11 @@ class Boundaries:
         if boundary is Boundary.END:  # code after the loop may want to read the checkpoint
             self._link.await_writes()
             self._group.barrier()
+
+    def land(self) -> None:
+        """Wait for the copies that the last snapshot left running."""
+        if self._overlap:
+            self._overlap.finish()
 
     def _vote(self, boundary: Boundary, may_exit: bool, epoch_ending: bool) -> Ballot:
         step, held = self._tracked.position.step, self._link.held_slots()
@@ -95,7 +115,8 @@ class Boundaries:
             snapshot_not_due=not snapshot_due,
             # After an epoch's last step a resumed script would find its loop's variables unset.
             awkward=epoch_ending or (may_wait and self._tracked.gradients.accumulating()),
-            writer_busy=len(held) >= SLOTS - 2,
+            unsavable=self._tracked.gradients.out_of_reach(),
+            writer_busy=self._link.backlog.busy or len(held) >= SLOTS - 2,
             no_free_slot=not self._slots.free(held),
             copying=self._link.copying,
         )
@@ -113,16 +134,30 @@ class Boundaries:
                 "track a model that differs by rank as perdure.PerRank(model)"
             )
 
-    def _snapshot(self, durable: bool, names: tuple[str, ...]) -> None:
+    def _snapshot(self, durable: bool, names: tuple[str, ...], exiting: bool) -> None:
         slot, *spare = self._slots.await_free()
-        began, position = time.perf_counter(), self._tracked.position
-        self._tracked.notice_drift()
+        began, tracked, position = time.perf_counter(), self._tracked, self._tracked.position
+        tracked.notice_drift()
         self._link.overwrite(slot)
-        self._capturer.capture(self._tracked.state(), self._tracked.replicated_ids(), slot)
+        state = tracked.state()
+        copies = self._capturer.arrange(state, tracked.replicated_ids(), slot)
+        later = Copies([], [], [])
+        if self._overlap and not durable and not exiting:
+            copies, later = copies.divided(tracked.optimized_ids())
+        torch_private.copy_all(copies.targets, copies.sources)
+
         stall = time.perf_counter() - began
         id = SnapshotId(self._link.welcome.generation, position.boundary, position.step)
-        self._link.store(Share(id, slot, stall, durable, names))
+        epoch = position.loops[position.loop].epoch if position.loop else 0
+        pending = any(gradient is not None for gradient in state[OURS + "gradients"].values())
+        share = Share(
+            Label(id, self._group.size, epoch, names, self._capturer.sharded or pending), slot, stall, durable
+        )
+        if self._overlap and later.targets:
+            self._overlap.start(later.targets, later.sources, later.originals, partial(self._link.store, share))
+        else:
+            self._link.store(share)
         self._slots.filled(slot, id)
         self._waited = 0
         self._schedule.taken(position.step, stall - self._capturer.setup_seconds, durable)
-        self._capturer.prepare(slot for slot in spare if slot < SLOTS - 1)  # the last is seldom needed
+        self._capturer.prepare(slot for slot in spare if slot < SLOTS - 1 or self._link.welcome.has_peers)

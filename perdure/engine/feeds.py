@@ -27,7 +27,7 @@ class Feed(Protocol):
 
 def feed_for(loader: Any, world_size: int) -> Feed:
     if isinstance(loader, Loader):
-        return GlobalFeed(loader, world_size)
+        return GlobalFeed(loader, loader.group.size() if loader.group else world_size)
     if not hasattr(loader, "__iter__") or isinstance(loader, Iterator):
         raise UsageError(
             f"job.steps needs a loader that it can start again, not this {type(loader).__name__}; "

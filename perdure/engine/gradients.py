@@ -9,17 +9,37 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from perdure import torch_private
 from perdure.engine.adapters import Optimizer
+from perdure.state.saved import Destination
+from perdure.state.shards import is_dtensor
+from perdure.state.stored import StoredTensor
 
 
 class Gradients:
     def __init__(self) -> None:
         self.optimizer_stepped = False  # in the current step of the loop
         self._optimizers: list[Optimizer] = []
+        self._fsdp_groups: list[Any] = []
         self._consumed: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}  # by the parameter's id
         register_optimizer_step_post_hook(self._note_step)
 
     def watch(self, optimizer: Optimizer) -> None:
         self._optimizers.append(optimizer)
+
+    def watch_fsdp(self, groups: list[Any]) -> None:
+        self._fsdp_groups += groups
+
+    def out_of_reach(self) -> bool:
+        """Whether FSDP2 is accumulating gradients where a snapshot could not take them along."""
+        return any(map(torch_private.holds_unreduced_gradients, self._fsdp_groups))
+
+    def destination(self) -> Destination:
+        parameters = dict(self._parameters())
+
+        def like_its_parameter(stored: StoredTensor) -> torch.Tensor | None:
+            parameter = parameters.get(stored.key.split("/", 2)[-1])
+            return None if parameter is None else torch.empty_like(parameter, dtype=stored.dtype, requires_grad=False)
+
+        return like_its_parameter
 
     def accumulating(self) -> bool:
         """Whether the loop is between two steps of its optimizer."""
@@ -58,7 +78,8 @@ class Gradients:
             consumed, version = mark
             if consumed() is gradient and version == torch_private.version(gradient):
                 return False
-        return gradient.is_sparse or bool(gradient.any())  # zeroing in place is a change too
+        # Zeroing in place is a change too. To look into a DTensor would take all ranks.
+        return gradient.is_sparse or is_dtensor(gradient) or bool(gradient.any())
 
     def _note_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self.optimizer_stepped = True

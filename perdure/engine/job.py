@@ -17,6 +17,7 @@ from perdure.engine.loops import Loops
 from perdure.engine.reporter import Reporter
 from perdure.engine.solo import SoloLink
 from perdure.engine.tracked import Tracked
+from perdure.engine.weights import Weights
 from perdure.errors import UsageError
 from perdure.events import Notice, printable
 from perdure.protocol import ADDRESS_VARIABLE
@@ -63,7 +64,8 @@ class Job:
 
         self._group = group
         self._link = link
-        self._tracked = Tracked(group, SavedState(welcome.source, self.device) if welcome.source else None, link.emit)
+        saved = SavedState(welcome.source, self.rank, self.device, link.borrow) if welcome.source else None
+        self._tracked = Tracked(group, saved, Weights(welcome.start, link.emit) if welcome.start else None, link.emit)
         self._reporter = Reporter(link.emit)
         self._boundaries = Boundaries(group, link, self._tracked)
         self._loops = Loops(self._tracked, self._boundaries, self._reporter, self.world_size)
@@ -134,6 +136,7 @@ class Job:
             names = sorted(self._boundaries.requested_names) if self._boundaries.at_rest else []
             for name in names:
                 self._link.emit(Notice(f"no boundary follows job.save({name!r}), so it names the last loop's end"))
+            self._boundaries.land()
             self._link.close(names)
             self._group.close()
 

@@ -1,17 +1,20 @@
 """A worker's link to whoever keeps its snapshots, and that link when a daemon does."""
 
-import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Protocol
-
-import msgspec
 
 from perdure import last_words
 from perdure.errors import UsageError
 from perdure.events import Event
 from perdure.protocol import (
+    Backlog,
+    Borrow,
     Copied,
     Copy,
     Hello,
+    Lent,
     NameNewest,
     Overwriting,
     Published,
@@ -24,8 +27,9 @@ from perdure.protocol import (
     Welcome,
     connect_to_daemon,
 )
+from perdure.state.ranges import Fetched, LocalBytes, Range, Readable
 from perdure.state.scribe import WRITE_TIMEOUT
-from perdure.state.snapshot import SLOTS, Share, Slot, SnapshotId
+from perdure.state.snapshot import SLOTS, Descriptor, Share, Slot, SnapshotId
 
 _WELCOME_TIMEOUT = 60.0
 
@@ -35,13 +39,18 @@ class Link(Protocol):
     slots: list[Slot]  # empty when nothing is saved
     stop: Stop | None
     copying: bool
+    backlog: Backlog
+
+    def borrow(self, number: int, /) -> Readable:
+        """One of the files of a source in memory."""
 
     def emit(self, event: Event) -> None:
         """Publish an event that is the same on all ranks. One of them speaks for the rest."""
 
     def overwrite(self, slot: int) -> None: ...
 
-    def store(self, share: Share) -> None: ...
+    def store(self, share: Share) -> None:
+        """For one that is not durable, any thread may call this."""
 
     def copy(self, id: SnapshotId, /) -> None:
         """Have a peer given this host's per-rank state. `copying` holds until it has it."""
@@ -49,8 +58,11 @@ class Link(Protocol):
     def held_slots(self) -> set[int]:
         """The slots from which checkpoints are still to be written. This also brings the attributes up to date."""
 
-    def await_writes(self, until_held: int = 0) -> None:
-        """Wait until at most so many slots are held."""
+    def await_slot(self) -> None:
+        """Wait until one of the held slots is released."""
+
+    def await_writes(self) -> None:
+        """Wait until all checkpoints are written, unless the storage is failing."""
 
     def announce_stop(self, signal: int, rank: int, /) -> None: ...
 
@@ -68,11 +80,8 @@ class DaemonLink:
             raise UsageError(answer.reason)
         assert isinstance(answer, Welcome)
         self.slots = [Slot(*self._channel.take_descriptors(2)) for _ in range(SLOTS)]
-        if (source := answer.source) and source.tier != "storage":
-            descriptors = self._channel.take_descriptors(1 + len(source.replicated))
-            own, *replicated = (os.fsencode(f"/proc/self/fd/{descriptor}") for descriptor in descriptors)
-            source = msgspec.structs.replace(source, own=own, replicated=replicated)
-        self.welcome = msgspec.structs.replace(answer, source=source)
+        self.welcome = answer
+        self.backlog = Backlog()
         self.stop: Stop | None = None
         self.copying = False
         self._held = set(answer.held_slots)
@@ -80,6 +89,10 @@ class DaemonLink:
     def emit(self, event: Event) -> None:
         if self.welcome.slice_index == 0:
             self._channel.send(Published(event))
+
+    def borrow(self, number: int) -> Readable:
+        file = self._borrow(number, [])
+        return LocalBytes(file) if file is not None else Fetched(partial(self._fetch, number))
 
     def overwrite(self, slot: int) -> None:
         self._channel.send(Overwriting(slot))
@@ -98,12 +111,13 @@ class DaemonLink:
             self._handle(message)
         return self._held
 
-    def await_writes(self, until_held: int = 0) -> None:
-        try:
-            while len(self._held) > until_held:
-                self._handle(self._channel.receive(WRITE_TIMEOUT))
-        except TimeoutError:
-            raise TimeoutError(f"no checkpoint write has ended in {WRITE_TIMEOUT:.0f} s") from None
+    def await_slot(self) -> None:
+        held = len(self._held)
+        self._await(lambda: len(self._held) < held or not held)
+
+    def await_writes(self) -> None:
+        with suppress(TimeoutError):  # the daemon goes on trying, and says how that ends
+            self._await(lambda: not self._held and self.backlog.idle)
 
     def announce_stop(self, signal: int, rank: int) -> None:
         self._channel.send(Stopped(signal, rank))
@@ -112,10 +126,32 @@ class DaemonLink:
         if late_names:
             self._channel.send(NameNewest(late_names))
 
+    def _await(self, condition: Callable[[], bool]) -> None:
+        try:
+            while not condition():
+                self._handle(self._channel.receive(WRITE_TIMEOUT))
+        except TimeoutError:
+            raise TimeoutError(f"no checkpoint write has ended in {WRITE_TIMEOUT:.0f} s") from None
+
+    def _borrow(self, number: int, ranges: Sequence[Range]) -> int | None:
+        self._channel.send(Borrow(number, list(ranges)))
+        while not isinstance(answer := self._channel.receive(WRITE_TIMEOUT), Lent | Refused):
+            self._handle(answer)
+        if isinstance(answer, Refused):  # worded as gloo words it, since this too is only a consequence
+            raise RuntimeError(f"Connection closed by the host that has rank {number}'s state: {answer.reason}")
+        return Descriptor(*self._channel.take_descriptors(1)) if answer.attached else None
+
+    def _fetch(self, number: int, ranges: Sequence[Range]) -> int:
+        file = self._borrow(number, ranges)
+        assert file is not None
+        return file
+
     def _handle(self, message: ToWorker) -> None:
         match message:
             case Released(slot):
                 self._held.discard(slot)
+            case Backlog():
+                self.backlog = message
             case Copied():
                 self.copying = False
             case Stop():

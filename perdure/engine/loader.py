@@ -36,7 +36,8 @@ class Loader:
     """Splits each global batch of `dataset` over the ranks.
 
     Randomness in the dataset and in `collate_fn` is seeded from the batch's position. A `sampler` or
-    `batch_sampler` describes the whole job, not one rank. Other keywords go to `DataLoader`.
+    `batch_sampler` describes the whole job, not one rank. With tensor parallelism, `group` is the process group that
+    the data is divided over. Other keywords go to `DataLoader`.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Loader:
         batch_sampler: Iterable[list[Any]] | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         worker_init_fn: Callable[[int], None] | None = None,
+        group: dist.ProcessGroup | None = None,
         **options: Any,
     ) -> None:
         self.dataset = dataset
@@ -60,6 +62,7 @@ class Loader:
         self.drop_last = drop_last
         self.sampler = sampler
         self.batch_sampler = batch_sampler
+        self.group = group
         self._check(options)
         self._epoch = 0
         self._requests = _Requests()
@@ -98,7 +101,7 @@ class Loader:
             return iter(self._loader)
 
     def _rank_requests(self, epoch: int, consumed: int) -> Iterator[_Request]:
-        rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        rank, ranks = (dist.get_rank(self.group), dist.get_world_size(self.group)) if dist.is_initialized() else (0, 1)
         for indices in self._global_batches(epoch, consumed):
             each, extra = divmod(len(indices), ranks)
             first, count = rank * each + min(rank, extra), each + (rank < extra)

@@ -33,6 +33,7 @@ class Ballot(NamedTuple):
     checkpoint_due: int
     snapshot_not_due: int
     awkward: int  # a snapshot should wait if it can
+    unsavable: int  # everything waits, a stop too
     writer_busy: int
     no_free_slot: int
     copying: int
@@ -76,6 +77,7 @@ class Schedule:
         self._checkpoint_step = checkpoint_step
         self._checkpoint_time = time.monotonic() - checkpoint_age
         self._epoch_checkpoint_owed = False
+        self._put_off = False
 
     def snapshot_due(self, boundary: Boundary, step: int) -> bool:
         if every := self._cadence.snapshot_every:
@@ -93,9 +95,14 @@ class Schedule:
     def epoch_ended(self, epochs: int) -> None:
         self._epoch_checkpoint_owed |= epochs % self._cadence.checkpoint_every.count == 0
 
+    def put_off(self) -> bool:
+        """Note that the checkpoint which is due has to wait. Whether that is news."""
+        known, self._put_off = self._put_off, True
+        return not known
+
     def taken(self, step: int, stall: float, durable: bool) -> None:
         self._snapshot_step, self._snapshot_time = step, time.monotonic()
         self._stalls.append(stall)
         if durable:
             self._checkpoint_step, self._checkpoint_time = step, self._snapshot_time
-            self._epoch_checkpoint_owed = False
+            self._epoch_checkpoint_owed = self._put_off = False

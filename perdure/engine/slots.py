@@ -22,8 +22,8 @@ class Slots:
 
     def await_free(self) -> list[int]:
         """Only a snapshot that cannot be skipped ever has to wait here."""
-        while not (free := self.free(held := self._link.held_slots())):
-            self._link.await_writes(until_held=len(held) - 1)
+        while not (free := self.free(self._link.held_slots())):
+            self._link.await_slot()
         return free
 
     def filled(self, slot: int, id: SnapshotId) -> None:

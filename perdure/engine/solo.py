@@ -4,30 +4,47 @@ import os
 import secrets
 import signal
 import sys
-from collections.abc import Callable
 from concurrent.futures import wait
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NoReturn
 
-from perdure.cadence import Cadence, Interval, parse_snapshot_every
+import msgspec
+
 from perdure.engine.group import Group
 from perdure.errors import UsageError
 from perdure.events import Event, Notice, RunStarted, StopRequested, printable
 from perdure.monitoring.narrator import Narrator
-from perdure.protocol import Stop, Welcome
+from perdure.protocol import Backlog, Stop, Welcome
 from perdure.run_dir import Launch, RunDir
+from perdure.state import locations
 from perdure.state.checkpoints import Checkpoints
+from perdure.state.folders import open_folder
 from perdure.state.keeper import Keeper
-from perdure.state.manifest import read_manifest
+from perdure.state.locations import Start
 from perdure.state.scribe import WRITE_TIMEOUT, Scribe
-from perdure.state.snapshot import Part, Share, Slot, SnapshotId
+from perdure.state.settings import StateSettings
+from perdure.state.snapshot import Part, Share, Slot, SnapshotId, Source
+
+_NOTHING_SAVED = "nothing is saved: use perdure run, PERDURE_RUN_DIR or init(run_dir=...)"
+
+
+class _Run(msgspec.Struct):
+    """What rank 0 finds, and tells the rest."""
+
+    id: str = ""
+    generation: int = 0
+    checkpoints: bytes | None = None
+    own_past: Source | None = None
+    start: Start | None = None
+    refusal: str | None = None
 
 
 class SoloLink:
     def __init__(self, group: Group, run_dir: Path | None) -> None:
         self.stop: Stop | None = None
         self.copying = False
+        self.backlog = Backlog()
         self.slots: list[Slot] = []
         self._group = group
         self._say = Narrator(partial(print, file=sys.stderr))
@@ -37,31 +54,36 @@ class SoloLink:
         self._part = Part(group.rank, group.size)
         self._on_record = False
 
-        run = group.gather(self._open_run(run_dir) if group.rank == 0 else None)[0]
-        if "refusal" in run:
-            raise UsageError(run["refusal"])
-        source = None
-        if run_dir:
-            root = run_dir / "checkpoints"
-            if folder := run["checkpoint"]:
-                source = read_manifest(root / folder).source(root / folder, group.rank)
-            self._scribe = Scribe(Checkpoints(root), self._say, sliced=True)
-            self._keeper.seat(group.rank, group.size)
+        settings = StateSettings.from_environment()
+        found = self._open_run(run_dir, settings) if group.rank == 0 else None
+        run = msgspec.convert(group.gather(msgspec.to_builtins(found))[0], _Run)
+        if run.refusal:
+            raise UsageError(run.refusal)
+        if run.checkpoints:
+            checkpoints = Checkpoints(open_folder(os.fsdecode(run.checkpoints)))
+            self._scribe = Scribe(checkpoints, settings.retention, self._say, sliced=True)
+            self._keeper.seat(group.rank)
             self.slots = self._keeper.slots[0]
+        self._resumed_from = run.own_past.id if run.own_past else None
+        source = run.start.whole if run.start else run.own_past
         self.welcome = Welcome(
-            run_id=run["id"],
+            run_id=run.id,
             run_dir=os.fsencode(run_dir) if run_dir else None,
-            generation=run["generation"],
-            cadence=_cadence_from_environment(),
+            generation=run.generation,
+            cadence=settings.cadence,
             slice_index=group.rank,
             slice_count=group.size,
             source=source,
             checkpoint_step=source.id.step if source else 0,
+            start=None if source else run.start,
         )
 
     def emit(self, event: Event) -> None:
         if self._group.rank == 0:
             self._say(event)
+
+    def borrow(self, number: int, /) -> NoReturn:
+        raise AssertionError("without a daemon no memory outlives a process")
 
     def overwrite(self, slot: int) -> None:
         self._keeper.overwrite(0, slot)
@@ -71,7 +93,7 @@ class SoloLink:
         if self._run_dir and not self._on_record:
             self._on_record = True
             self._run_dir.remember_launch()
-            self._scribe.record_lineage(share.id.generation, self._resumed_from)
+            self._scribe.record_lineage(share.label.id.generation, self._resumed_from)
         if (snapshot := self._keeper.record(0, share)) and share.durable:
             snapshot.write = self._scribe.write(snapshot.files, self._part)
 
@@ -79,12 +101,18 @@ class SoloLink:
         raise AssertionError("without a daemon there are no peers")
 
     def held_slots(self) -> set[int]:
+        if self._scribe:
+            self.backlog = Backlog(self._scribe.busy, self._scribe.idle)
         return self._keeper.held_slots(0)
 
-    def await_writes(self, until_held: int = 0) -> None:
-        while len(writes := self._keeper.unfinished_writes()) > until_held:
-            if wait(writes[:1], WRITE_TIMEOUT).not_done:
-                raise TimeoutError(f"no checkpoint write has ended in {WRITE_TIMEOUT:.0f} s")
+    def await_slot(self) -> None:
+        if wait(self._keeper.unfinished_writes(), WRITE_TIMEOUT, "FIRST_COMPLETED").done or not self.held_slots():
+            return
+        raise TimeoutError(f"no checkpoint write has ended in {WRITE_TIMEOUT:.0f} s")
+
+    def await_writes(self) -> None:
+        if self._scribe:
+            self._scribe.await_idle(WRITE_TIMEOUT)
 
     def announce_stop(self, signal_number: int, rank: int, /) -> None:
         self.emit(StopRequested(signal.Signals(signal_number).name))
@@ -96,50 +124,32 @@ class SoloLink:
             return
         # After an exception the other ranks come here too, most often with the same snapshot.
         newest = self._keeper.newest
-        if newest:
+        if newest and not newest.write:
             self._scribe.write(newest.files, self._part)
         if id := newest.files.id if newest else self._resumed_from:
             wait([self._scribe.finish(id, late_names)], WRITE_TIMEOUT)
 
-    @property
-    def _resumed_from(self) -> SnapshotId | None:
-        return self.welcome.source.id if self.welcome.source else None
-
-    def _open_run(self, path: Path | None) -> dict[str, Any]:
+    def _open_run(self, path: Path | None, settings: StateSettings) -> _Run:
         """Rank 0 locks the run directory and chooses the checkpoint, for all."""
-        if path is None:
-            self._say(Notice("nothing is saved: use perdure run, PERDURE_RUN_DIR or init(run_dir=...)"))
-            return {"id": secrets.token_hex(6), "generation": 0}
-        script = Path(sys.argv[0])
         try:
-            launch = Launch.describe(sys.argv[0], script if script.is_file() else None, sys.argv[1:])
-            run_dir = self._run_dir = RunDir(path, launch)
-            checkpoints = Checkpoints(run_dir.checkpoints)
-            newest = checkpoints.newest_good(self._say)
-        except UsageError as refusal:
-            return {"refusal": str(refusal)}
-        step = newest.manifest.id.step if newest else None
-        self._say(RunStarted(run_dir.run_id, printable(str(run_dir.path)), self._group.size, step))
-        for text in run_dir.notices:
+            run = self._find_past(path, settings) if path else _Run(secrets.token_hex(6))
+            if settings.start and not run.own_past:
+                run.start = locations.resolve(settings.start, self._say)
+        except (UsageError, OSError) as refusal:
+            return _Run(refusal=printable(str(refusal)))
+        if run_dir := self._run_dir:
+            step = locations.step_of(run.own_past.id if run.own_past else run.start)
+            self._say(RunStarted(run.id, printable(str(run_dir.path)), self._group.size, step))
+        for text in run_dir.notices if run_dir else [_NOTHING_SAVED]:
             self._say(Notice(text))
-        return {
-            "id": run_dir.run_id,
-            "generation": checkpoints.next_generation(),
-            "checkpoint": newest.folder.name if newest else None,
-        }
+        return run
 
-
-def _cadence_from_environment() -> Cadence:
-    parsers: dict[str, Callable[[str], Any]] = {
-        "snapshot_every": parse_snapshot_every,
-        "checkpoint_every": Interval.parse,
-    }
-    settings = {}
-    for name, parse in parsers.items():
-        variable = f"PERDURE_{name.upper()}"
-        if text := os.environ.get(variable):
-            try:
-                settings[name] = parse(text)
-            except ValueError as error:
-                raise UsageError(f"{variable}: {error}") from None
-    return Cadence(**settings)
+    def _find_past(self, path: Path, settings: StateSettings) -> _Run:
+        script = Path(sys.argv[0])
+        launch = Launch.describe(sys.argv[0], script if script.is_file() else None, sys.argv[1:])
+        run_dir = self._run_dir = RunDir(path, launch, checkpoint_dir=settings.checkpoint_dir)
+        checkpoints = Checkpoints(open_folder(run_dir.checkpoints))
+        locations.check_checkpoint_dir(run_dir, checkpoints)
+        newest = checkpoints.newest_good(self._say)
+        location = os.fsencode(run_dir.checkpoints)
+        return _Run(run_dir.run_id, checkpoints.next_generation(), location, newest.source if newest else None)

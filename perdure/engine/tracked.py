@@ -13,11 +13,12 @@ from perdure.engine.gradients import Gradients
 from perdure.engine.group import Group
 from perdure.engine.position import Position
 from perdure.engine.replicas import Wrappers, check_replicated, drifted
+from perdure.engine.weights import Weights
 from perdure.errors import UsageError
 from perdure.events import Emit, Notice, Resumed, printable
+from perdure.state.outlines import OURS
 from perdure.state.saved import SavedState
-
-_OURS = "perdure/"
+from perdure.state.shards import is_dtensor
 
 
 @dataclass(frozen=True)
@@ -28,21 +29,22 @@ class PerRank:
 
 
 class Tracked:
-    def __init__(self, group: Group, saved: SavedState | None, emit: Emit) -> None:
-        self.position = msgspec.convert(saved.load(_OURS + "position"), Position) if saved else Position()
+    def __init__(self, group: Group, saved: SavedState | None, weights: Weights | None, emit: Emit) -> None:
+        self.position = msgspec.convert(saved.load(OURS + "position"), Position) if saved else Position()
         self.gradients = Gradients()
         self.wrappers = Wrappers()
         self._group = group
         self._emit = emit
         self._saved = saved  # until the script is back where that was captured
+        self._weights = weights  # until the first loop
         self._objects: dict[str, adapters.Stateful] = {}
         self._unclaimed: dict[str, Any] = {}
         self._replicated: dict[int, torch.Tensor] = {}
         self._models = adapters.Models()
         self._feeds: dict[str, Feed] = {}
-        self._saved_feeds: dict[str, FeedState] = saved.load(_OURS + "feeds") if saved else {}
-        self._settings: dict[str, dict[str, str]] = saved.load(_OURS + "settings") if saved else {}
-        self._rng_marks: dict[str, dict[str, Any]] = saved.load(_OURS + "rng_marks") if saved else {}
+        self._saved_feeds: dict[str, FeedState] = saved.load(OURS + "feeds") if saved else {}
+        self._settings: dict[str, dict[str, str]] = saved.load(OURS + "settings") if saved else {}
+        self._rng_marks: dict[str, dict[str, Any]] = saved.load(OURS + "rng_marks") if saved else {}
 
     @property
     def replaying(self) -> bool:
@@ -69,9 +71,11 @@ class Tracked:
             if adapter.name in self._unclaimed:
                 adapter.restore(self._unclaimed.pop(adapter.name))
             elif self._saved and adapter.name in self._saved:
-                adapter.restore_early(_read(adapter, self._saved))
+                adapter.restore_early(adapter.read(self._saved))
             elif self._saved:
                 self._emit(Notice(f"{adapter.name} is not in the saved state, and starts as the script made it"))
+            elif self._weights:
+                self._weights.load_into(adapter)
 
     def use_feed(self, key: str, feed: Feed) -> None:
         self._feeds[key] = feed
@@ -101,7 +105,9 @@ class Tracked:
             for module in self._modules()
             if (
                 parameters := [
-                    p for _, p in module.parameters if id(p) in self._replicated and id(p) not in synchronised
+                    p
+                    for _, p in module.parameters
+                    if id(p) in self._replicated and id(p) not in synchronised and not is_dtensor(p)
                 ]
             )
         }
@@ -113,25 +119,28 @@ class Tracked:
 
     def arrive(self) -> None:
         """The script is at the point of capture. Undo whatever it did on the way here."""
+        if weights := self._weights:
+            self._weights = None
+            weights.check_used()
         saved, self._saved = self._saved, None
         if saved is None:
             return
-        modes = saved.load(_OURS + "modes")
+        modes = saved.load(OURS + "modes")
         for name in saved:
             if adapter := self._objects.get(name):
-                adapter.restore(_read(adapter, saved))
+                adapter.restore(adapter.read(saved))
                 if isinstance(adapter, adapters.Module):
                     adapter.restore_modes(modes.get(name, {}))
-            elif not name.startswith(_OURS):
+            elif not name.startswith(OURS):
                 self._unclaimed[name] = saved.load(name)
                 self._emit(Notice(f"{name} was saved but is not tracked now; it is kept until it is"))
-        self.gradients.restore(saved.load(_OURS + "gradients"))
-        self.wrappers.restore(saved.load(_OURS + "ddp"))
+        self.gradients.restore(self._saved_gradients(saved))
+        self.wrappers.restore(saved.load(OURS + "ddp"))
         source, device = saved.source, self._group.device
         if self._group.rank < source.world_size:
-            rng.set_state(saved.load(_OURS + "rng"), device)
+            rng.set_state(saved.load(OURS + "rng"), device)
         else:  # an added rank must not repeat rank 0's numbers
-            rng.set_state(saved.load(_OURS + "rng"), rng.CPU)
+            rng.set_state(saved.load(OURS + "rng"), rng.CPU)
             rng.seed_all(rng.derive(int(torch.randint(1 << 62, (), device="cpu")), self._group.rank), device)
         self._group.barrier()
         self._emit(Resumed(source.id.step, source.tier, None))
@@ -150,7 +159,7 @@ class Tracked:
         # Modules first: a tensor that is reachable in two ways is stored under the first key that leads to it.
         objects = sorted(self._objects.values(), key=lambda adapter: not isinstance(adapter, adapters.Module))
         theirs = {adapter.name: adapter.state() for adapter in objects}
-        return theirs | self._unclaimed | {_OURS + key: value for key, value in ours.items()}
+        return theirs | self._unclaimed | {OURS + key: value for key, value in ours.items()}
 
     def replicated_ids(self) -> set[int]:
         """The tensors that all ranks have in common: the modules' parameters, and optimizers' state for them."""
@@ -162,6 +171,27 @@ class Tracked:
                         ids.update(id(value) for value in state.values() if isinstance(value, torch.Tensor))
         return ids
 
+    def optimized_ids(self) -> set[int]:
+        """The accelerator's tensors that nothing but an optimizer's step should change."""
+        optimizers = [adapter for adapter in self._objects.values() if isinstance(adapter, adapters.Optimizer)]
+        tensors = [parameter for optimizer in optimizers for parameter in optimizer.parameters()]
+        tensors += [
+            value for optimizer in optimizers for state in optimizer.live_state.values() for value in state.values()
+        ]
+        return {id(tensor) for tensor in tensors if torch.is_tensor(tensor) and tensor.device == self._group.device}
+
+    def _saved_gradients(self, saved: SavedState) -> dict[str, Any]:
+        """Ranks average their pending gradients in the end, so at another world size each takes the old ranks' mean."""
+        key, destination = OURS + "gradients", self.gradients.destination()
+        gradients: dict[str, Any] = saved.load(key, destination)
+        if saved.source.world_size == self._group.size or not self._group.maximum([bool(_per_rank(gradients))])[0]:
+            return gradients
+        sums: dict[str, torch.Tensor] = {}
+        for theirs in saved.of_each_rank():
+            for name, gradient in _per_rank(theirs.load(key, destination)).items():
+                sums[name] = sums[name] + gradient if name in sums else gradient
+        return gradients | {name: total / saved.source.world_size for name, total in sums.items()}
+
     def _modules(self) -> list[adapters.Module]:
         return [adapter for adapter in self._objects.values() if isinstance(adapter, adapters.Module)]
 
@@ -169,19 +199,20 @@ class Tracked:
         known = self._objects.get(adapter.name)
         if known and known.target is not adapter.target:
             raise UsageError(f"{adapter.name} is already tracked; a resumed run needs a new name for a new object")
-        if adapter.name.startswith(_OURS):
-            raise UsageError(f"cannot track {adapter.name}: names that start with {_OURS} are perdure's own")
+        if adapter.name.startswith(OURS):
+            raise UsageError(f"cannot track {adapter.name}: names that start with {OURS} are perdure's own")
         return known is None
 
     def _add_module(self, module: adapters.Module, per_rank: bool) -> None:
         self.wrappers.look_inside(module.target)
-        self._models.add(module)
+        self.gradients.watch_fsdp(module.fsdp_groups)
+        self._models.add({f"{module.name}/{key}": p for key, p in module.parameters}, list(module.target.buffers()))
         if per_rank:
             return
         ignored = set(map(id, self.wrappers.ignored_parameters()))
         parameters = {key: parameter for key, parameter in module.parameters if id(parameter) not in ignored}
         self._replicated |= {id(parameter): parameter for parameter in parameters.values()}
-        if not (module.name in self._unclaimed or (self._saved and module.name in self._saved)):
+        if not (self._weights or module.name in self._unclaimed or (self._saved and module.name in self._saved)):
             check_replicated(self._group, module.name, parameters)
 
     def _compare_settings(self, adapter: adapters.Stateful) -> None:
@@ -193,6 +224,5 @@ class Tracked:
                 self._emit(Notice(printable(f"{change}; the saved state wins")))
 
 
-def _read(adapter: adapters.Stateful, saved: SavedState) -> Any:
-    copies_at_once = isinstance(adapter, adapters.Module) and not adapter.has_extra_state()
-    return saved.borrow(adapter.name) if copies_at_once else saved.load(adapter.name)
+def _per_rank(gradients: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    return {name: gradient for name, gradient in gradients.items() if gradient is not None and not is_dtensor(gradient)}

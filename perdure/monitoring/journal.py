@@ -14,7 +14,13 @@ from perdure import events
 _SAMPLE_INTERVAL = 10.0
 _RECENT = 1000
 _FLUSH_TIMEOUT = 2.0
-_FREQUENT = (events.Progressed, events.SnapshotTaken, events.SnapshotSkipped, events.SnapshotCopied)
+_FREQUENT = (
+    events.Progressed,
+    events.SnapshotTaken,
+    events.SnapshotSkipped,
+    events.SnapshotCopied,
+    events.CheckpointSkipped,
+)
 
 
 class Journal:
@@ -55,6 +61,8 @@ class Journal:
         self._lines.put(msgspec.json.encode(event) + b"\n")
 
     def _write(self) -> None:
+        with suppress(OSError):
+            self._path.parent.mkdir(exist_ok=True)
         while line := self._lines.get():
             # A full disk must not stop training. The checkpoint that fails on it says so.
             with suppress(OSError), self._path.open("a+b") as file:

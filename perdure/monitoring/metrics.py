@@ -33,7 +33,8 @@ class Metrics(Collector):
         self._failures = counter("failures_total", "Failures, by their first cause.", "cause")
         self._redone = counter("steps_redone_total", "Finished steps that a restart went back over.")
         self._skipped = counter("snapshots_skipped_total", "Snapshots skipped for want of a free slot.")
-        self._write_failures = counter("checkpoint_failures_total", "Checkpoints that could not be written.")
+        self._write_failures = counter("checkpoint_failures_total", "Attempts at a checkpoint that failed.")
+        self._writes_skipped = counter("checkpoints_skipped_total", "Checkpoints skipped as the storage was behind.")
         self._recovery = histogram("recovery_seconds", "From a failure to the restored state.", "tier")
         self._stall = histogram("snapshot_stall_seconds", "How long a snapshot held up the slowest rank.")
         self._write = histogram("checkpoint_write_seconds", "How long a checkpoint took, in the background.")
@@ -59,6 +60,8 @@ class Metrics(Collector):
                 self._checkpoint_time.set(event.time)
             case events.CheckpointFailed():
                 self._write_failures.inc()
+            case events.CheckpointSkipped():
+                self._writes_skipped.inc()
             case events.WorkerFailed():
                 self._failures.labels(event.cause).inc()
             case events.Restarting():
@@ -75,6 +78,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily("perdure_generation", "The current formation of the group.", progress.generation)
         yield GaugeMetricFamily("perdure_hosts", "Hosts in the job, without spares.", progress.hosts)
         yield GaugeMetricFamily("perdure_rendezvous_up", "1 while etcd or the store answers.", progress.rendezvous_up)
+        yield GaugeMetricFamily("perdure_storage_up", "0 while checkpoints cannot be written.", progress.storage_up)
         yield CounterMetricFamily("perdure_restarts", "The job's restarts after a failure.", progress.restarts)
         lag = progress.step - (progress.copied_step or 0) if progress.hosts > 1 else 0
         yield GaugeMetricFamily("perdure_peer_copy_lag_steps", "Steps that no peer has a copy of.", max(0, lag))

@@ -43,6 +43,8 @@ def sentence(event: events.Event) -> str | None:
             return f"checkpoint at step {step:,}{named}: {size / 1e6:,.1f} MB in {seconds:.2f} s"
         case events.CheckpointFailed(step, reason):
             return f"could not write the checkpoint at step {step:,}: {reason}"
+        case events.StorageRecovered():
+            return "checkpoints can be written again"
         case events.WorkerFailed() if event.cause not in ("refusal", "debugger"):  # those end the run, which says it
             return event.summary
         case events.Resumed(step, tier, seconds):

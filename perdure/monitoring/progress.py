@@ -26,6 +26,7 @@ class Progress:
         self.copied_step: int | None = None
         self.checkpoint_step: int | None = None
         self.rendezvous_up = True
+        self.storage_up = True
         self.values: dict[str, float] = {}
         self.last_failure: str | None = None
         self._samples: deque[tuple[float, int]] = deque(maxlen=_RATE_WINDOW)
@@ -58,6 +59,8 @@ class Progress:
                 self.copied_step = event.step
             case events.CheckpointWritten():
                 self.checkpoint_step = event.step
+            case events.CheckpointFailed() | events.StorageRecovered():
+                self.storage_up = isinstance(event, events.StorageRecovered)
             case events.WorkerFailed():
                 self._enter("recovering")
                 self.last_failure = event.summary

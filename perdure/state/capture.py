@@ -7,14 +7,14 @@ import threading
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
 
-from perdure import torch_private
 from perdure.errors import UsageError
-from perdure.state.layout import VALUES_KEY, Chunk, Layout, Spec, slice_of
+from perdure.state.layout import VALUES_KEY, Layout, Spec, slice_of
+from perdure.state.memory import free_memory
 from perdure.state.snapshot import Slot
 from perdure.state.values import Encoder
 
@@ -24,44 +24,68 @@ _MIN_VALUES_ROOM = 4096
 class _MemoryFile:
     """One memfd, mapped and divided into tensors."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, device: torch.device, ranks: int) -> None:
         self._descriptor = descriptor
+        self._device = device
+        self._ranks = ranks  # on this host, each of which is about to ask for as much
         self._lock = threading.Lock()
         self._layout: Layout | None = None
         self._views: list[torch.Tensor] = []
+        self._page_locked: torch.Tensor | None = None
 
-    def views(self, layout: Layout) -> list[torch.Tensor]:
+    def views(self, layout: Layout, headroom: int = 1) -> list[torch.Tensor]:
         """Arrange the file for `layout`, which destroys what it held unless that had the same layout."""
         with self._lock:
             if layout is not self._layout:
                 self._layout, self._views = None, []
-                memory = self._map(layout.size)
+                self._unlock_pages()
+                memory = self._map(layout.size, headroom)
                 memory[: len(layout.header)] = layout.header
                 with torch.inference_mode(False):
-                    self._views = layout.views(torch.frombuffer(memory, dtype=torch.uint8))
+                    whole = torch.frombuffer(memory, dtype=torch.uint8)
+                    self._views = layout.views(whole)
+                self._lock_pages(whole)
                 self._layout = layout
             return self._views
 
-    def _map(self, size: int) -> mmap.mmap:
+    def _map(self, size: int, headroom: int) -> mmap.mmap:
+        refusal = f"cannot reserve {size:,} bytes of memory for a snapshot, on each of this host's ranks"
+        growth = size - os.fstat(self._descriptor).st_size
+        if growth > 0 and growth * (self._ranks * headroom if headroom > 1 else 1) > (free := free_memory()):
+            raise UsageError(f"{refusal}: {free:,} are free")
         try:
             os.ftruncate(self._descriptor, size)
             os.posix_fallocate(self._descriptor, 0, size)  # an error now, and not SIGBUS in mid-copy
             return mmap.mmap(self._descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         except OSError as error:
-            raise UsageError(f"cannot reserve {size:,} bytes of memory for a snapshot: {error.strerror}") from None
+            raise UsageError(f"{refusal}: {error.strerror}") from None
+
+    def _lock_pages(self, whole: torch.Tensor) -> None:
+        """A GPU copies at full speed, and beside its other work, only into memory that cannot be paged out."""
+        if self._device.type == "cuda":
+            with torch.cuda.device(self._device):
+                if code := int(torch.cuda.cudart().cudaHostRegister(whole.data_ptr(), len(whole), 0)):
+                    raise UsageError(f"cannot page-lock {len(whole):,} bytes for a snapshot: CUDA error {code}")
+            self._page_locked = whole
+
+    def _unlock_pages(self) -> None:
+        if self._page_locked is not None:
+            with torch.cuda.device(self._device):
+                torch.cuda.cudart().cudaHostUnregister(self._page_locked.data_ptr())
+            self._page_locked = None
 
 
 class _Plan:
-    """A layout, kept for as long as the tensors keep their keys, types and shapes."""
+    """A layout, kept for as long as the tensors keep their keys, types, shapes and places."""
 
     def __init__(self, index: int = 0, count: int = 1) -> None:
         self._slice = index, count
-        self._specs: list[tuple[str, torch.dtype, torch.Size]] = []
+        self._specs: list[Any] = []
         self.layout = Layout([])
         self.digest = 0
 
-    def follow(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        specs = [(key, tensor.dtype, tensor.shape) for key, tensor in tensors.items()]
+    def follow(self, tensors: Mapping[str, torch.Tensor], places: Mapping[str, Any]) -> None:
+        specs = [(key, tensor.dtype, tensor.shape, places.get(key)) for key, tensor in tensors.items()]
         if specs != self._specs:
             self._specs = specs
             # Sorted, because ranks may meet the same tensors in different orders.
@@ -70,23 +94,42 @@ class _Plan:
             self.digest = xxhash.xxh32_intdigest(repr(ordered).encode())
 
 
+class Copies(NamedTuple):
+    """What is left to do for a snapshot."""
+
+    targets: list[torch.Tensor]
+    sources: list[torch.Tensor]
+    originals: list[Any]  # the script's tensors that the sources are parts of
+
+    def divided(self, ids: Collection[int]) -> tuple["Copies", "Copies"]:
+        """The rest, and the copies from the tensors that have these `ids`."""
+        rest, chosen = Copies([], [], []), Copies([], [], [])
+        for target, source, original in zip(*self, strict=True):
+            part = chosen if id(original) in ids else rest
+            part.targets.append(target)
+            part.sources.append(source)
+            part.originals.append(original)
+        return rest, chosen
+
+
 class Capturer:
-    def __init__(self, slots: Sequence[Slot], index: int, count: int) -> None:
+    def __init__(self, slots: Sequence[Slot], index: int, count: int, device: torch.device) -> None:
         """This rank copies the `index`th of `count` slices of the replicated state."""
-        self._files = [(_MemoryFile(slot.replicated), _MemoryFile(slot.own)) for slot in slots]
+        self._files = [[_MemoryFile(descriptor, device, count) for descriptor in slot] for slot in slots]
         self._plans = _Plan(index, count), _Plan()
         self._values_room = _MIN_VALUES_ROOM
         self._preparing: threading.Thread | None = None
-        self._prepared: Layout | None = None
+        self._prepared: list[Layout] = []
         self.setup_seconds = 0.0
+        self.sharded = False
 
     @property
     def replicated_digest(self) -> int:
         """The same on ranks whose last snapshots agree on what is replicated, as their slices must."""
         return self._plans[0].digest
 
-    def capture(self, state: Mapping[str, Any], replicated: Collection[int], slot: int) -> None:
-        """Copy `state` into `slot`. `replicated` holds the ids of the tensors that all ranks have in common."""
+    def arrange(self, state: Mapping[str, Any], replicated: Collection[int], slot: int) -> Copies:
+        """Lay `slot` out for `state`. `replicated` holds the ids of the tensors that all ranks have in common."""
         encoder = Encoder()
         text = json.dumps({key: encoder.encode(value, key) for key, value in state.items()}).encode()
         common = {key: tensor for key, tensor in encoder.tensors.items() if id(tensor) in replicated}
@@ -99,30 +142,30 @@ class Capturer:
         setup_began = time.perf_counter()
         if self._preparing:
             self._preparing.join()
-        targets: list[torch.Tensor] = []
-        chunks: list[Chunk] = []
+        copies = Copies([], [], [])
+        self.sharded = encoder.sharded
         for plan, file, tensors in zip(self._plans, self._files[slot], (common, own), strict=True):
-            plan.follow(tensors)
-            targets += file.views(plan.layout)
-            chunks += plan.layout.chunks
+            plan.follow(tensors, encoder.places)
+            copies.targets.extend(file.views(plan.layout))
         self.setup_seconds = time.perf_counter() - setup_began
 
-        with torch.no_grad():
-            everything = common | own
-            torch_private.copy_all(targets, [chunk.of(everything) for chunk in chunks])
+        for plan, tensors in zip(self._plans, (common, own), strict=True):
+            copies.sources.extend(chunk.of(tensors) for chunk in plan.layout.chunks)
+            copies.originals.extend(encoder.originals.get(chunk.spec.key) for chunk in plan.layout.chunks)
+        return copies
 
     def prepare(self, slots: Iterable[int]) -> None:
         """Fault in the pages of free `slots` off the training thread: a first touch costs more than a copy."""
         layouts = [plan.layout for plan in self._plans]
-        if layouts[0] is self._prepared:
+        if layouts == self._prepared:
             return
-        self._prepared = layouts[0]
+        self._prepared = layouts
         work = [pair for slot in slots for pair in zip(self._files[slot], layouts, strict=True)]
 
         def fault_in() -> None:
             with suppress(UsageError):  # the snapshot that needs the slot reports it
                 for file, layout in work:
-                    file.views(layout)
+                    file.views(layout, headroom=2)  # a slot that may never be needed must not take the last memory
 
         self._preparing = threading.Thread(target=fault_in, name="perdure-slots")
         self._preparing.start()

@@ -12,7 +12,7 @@ from perdure.state.snapshot import SLOTS, Files, Share, Slot, SnapshotId
 class Snapshot:
     files: Files
     slots: list[int]  # by local rank
-    write: Future[bool] | None = None  # of a checkpoint from these slots, and whether it succeeded
+    write: Future[None] | None = None  # of a checkpoint, for as long as that needs these slots
     wanted: bool = True
 
 
@@ -25,7 +25,7 @@ class Keeper:
     def __init__(self, ranks: int, emit: Emit) -> None:
         self.slots = [[_new_slot(rank) for _ in range(SLOTS)] for rank in range(ranks)]
         self._emit = emit
-        self._first_rank = self._world_size = 0
+        self._first_rank = 0
         self._shares: dict[SnapshotId, dict[int, Share]] = {}
         self._snapshots: list[Snapshot] = []  # oldest first
 
@@ -37,9 +37,9 @@ class Keeper:
     def newest(self) -> Snapshot | None:
         return next(reversed(self.snapshots.values()), None)
 
-    def seat(self, first_rank: int, world_size: int) -> None:
+    def seat(self, first_rank: int) -> None:
         """Say where in the group the local ranks are from now on."""
-        self._first_rank, self._world_size = first_rank, world_size
+        self._first_rank = first_rank
         self._shares.clear()
 
     def overwrite(self, local_rank: int, slot: int) -> None:
@@ -52,17 +52,19 @@ class Keeper:
 
     def record(self, local_rank: int, share: Share) -> Snapshot | None:
         """Note one rank's share. Returns the snapshot, if that completes it."""
-        shares = self._shares.setdefault(share.id, {})
+        id = share.label.id
+        shares = self._shares.setdefault(id, {})
         shares[local_rank] = share
         if len(shares) < len(self.slots):
             return None
-        del self._shares[share.id]
+        del self._shares[id]
         numbers = [shares[rank].slot for rank in range(len(shares))]
         slots = [self.slots[rank][number] for rank, number in enumerate(numbers)]
         own = {rank: slot.own for rank, slot in enumerate(slots, self._first_rank)}
-        files = Files(share.id, self._world_size, share.names, [slot.replicated for slot in slots], own)
+        label = max((share.label for share in shares.values()), key=lambda label: label.sharded)
+        files = Files(label, [slot.replicated for slot in slots], own)
         self._snapshots.append(Snapshot(files, numbers))
-        self._emit(SnapshotTaken(share.id.step, files.size, max(share.stall for share in shares.values())))
+        self._emit(SnapshotTaken(id.step, files.size, max(share.stall for share in shares.values())))
         return self._snapshots[-1]
 
     def still_to_store(self) -> set[int]:
@@ -74,7 +76,7 @@ class Keeper:
         for snapshot in self._snapshots:
             snapshot.wanted &= snapshot.files.id == id
 
-    def unfinished_writes(self) -> list[Future[bool]]:
+    def unfinished_writes(self) -> list[Future[None]]:
         return [snapshot.write for snapshot in self._snapshots if snapshot.write and not snapshot.write.done()]
 
     def held_slots(self, local_rank: int) -> set[int]:

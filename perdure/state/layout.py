@@ -6,6 +6,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import msgspec
 import torch
 
 CHUNKS_KEY = "perdure.chunks"
@@ -18,6 +19,8 @@ DTYPE_CODES = {
     torch.bfloat16: "BF16",
     torch.float8_e4m3fn: "F8_E4M3",
     torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
+    torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
     torch.complex64: "C64",
     torch.int64: "I64",
     torch.int32: "I32",
@@ -31,10 +34,20 @@ DTYPE_CODES = {
 }
 
 
+class Place(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Where a piece lies in a larger tensor."""
+
+    shape: tuple[int, ...]  # of the whole
+    offsets: tuple[int, ...]
+    dims: tuple[int | None, ...] | None = None  # along which a DTensor is cut, for each dimension of its mesh
+    spare: bool = False  # a lower rank has the same piece
+
+
 class Spec(NamedTuple):
     key: str
     dtype: torch.dtype
     shape: Sequence[int]
+    place: Place | None = None
 
 
 class Chunk(NamedTuple):
@@ -56,9 +69,15 @@ class Chunk(NamedTuple):
         """How many of the whole tensor's bytes come before it."""
         return 0 if self.rows is None else Chunk(self.spec, range(self.rows.start)).size
 
+    @property
+    def place(self) -> Place | None:
+        if self.rows is None:
+            return self.spec.place
+        return Place(tuple(self.spec.shape), (self.rows.start, *(0 for _ in self.spec.shape[1:])))
+
     def of(self, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
         tensor = tensors[self.spec.key]
-        return tensor if self.rows is None else tensor[self.rows.start : self.rows.stop]
+        return tensor if self.rows is None else tensor.detach()[self.rows.start : self.rows.stop]
 
 
 def slice_of(specs: Sequence[Spec], index: int, count: int) -> list[Chunk]:
@@ -86,12 +105,8 @@ class Layout:
     def __init__(self, chunks: Sequence[Chunk]) -> None:
         # The format allows no padding, so the widest types go first to keep every tensor aligned.
         self.chunks = sorted(chunks, key=lambda chunk: -chunk.spec.dtype.itemsize)
-        partial = {
-            spec.key: {"shape": list(spec.shape), "offsets": [rows.start] + [0] * (len(spec.shape) - 1)}
-            for spec, rows in self.chunks
-            if rows is not None
-        }
-        index: dict[str, object] = {"__metadata__": {CHUNKS_KEY: json.dumps(partial)}}
+        places = {chunk.spec.key: place for chunk in self.chunks if (place := chunk.place)}
+        index: dict[str, object] = {"__metadata__": {CHUNKS_KEY: msgspec.json.encode(places).decode()}}
         self._spans, end = [], 0
         for chunk in self.chunks:
             span = (end, end := end + chunk.size)

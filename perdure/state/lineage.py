@@ -2,24 +2,33 @@
 
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
-from perdure.files import sync_directory
+from perdure.state.folders import Folder
 from perdure.state.snapshot import SnapshotId
 
 _RECORD = re.compile(r"g(\d+)-from-(.+)")
+_COMMITTED = "committed-"
 
 
 class Lineage:
     """A record is an empty file whose name says it all, so it is never half written and any host may make it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Folder) -> None:
         self._folder = folder
 
     def record(self, generation: int, restored: SnapshotId | None) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        (self._folder / f"g{generation}-from-{restored.name if restored else 'start'}").touch()
-        sync_directory(self._folder)
+        self._folder.write(f"g{generation}-from-{restored.name if restored else 'start'}", [])
+
+    def record_commit(self, id: SnapshotId) -> None:
+        """This tells a checkpoint that has lost its manifest from one that never had one."""
+        self._folder.write(_COMMITTED + id.name, [])
+
+    def forget_commit(self, id: SnapshotId) -> None:
+        self._folder.remove(_COMMITTED + id.name)
+
+    def commits(self) -> set[SnapshotId]:
+        names = (name.removeprefix(_COMMITTED) for name in self._folder.names() if name.startswith(_COMMITTED))
+        return set(filter(None, map(SnapshotId.parse, names)))
 
     def newest_generation(self) -> int:
         return max((generation for generation, _, _ in self._records()), default=-1)
@@ -35,10 +44,10 @@ class Lineage:
 
     def forget_up_to(self, generation: int) -> None:
         """For when no checkpoint of an earlier generation is left."""
-        for recorded, _, path in self._records():
+        for recorded, _, name in self._records():
             if recorded < generation:
-                path.unlink(missing_ok=True)
+                self._folder.remove(name)
 
-    def _records(self) -> list[tuple[int, SnapshotId | None, Path]]:
-        matches = ((_RECORD.fullmatch(path.name), path) for path in self._folder.glob("g*"))
-        return [(int(match[1]), SnapshotId.parse(match[2]), path) for match, path in matches if match]
+    def _records(self) -> list[tuple[int, SnapshotId | None, str]]:
+        matches = filter(None, map(_RECORD.fullmatch, self._folder.names()))
+        return [(int(match[1]), SnapshotId.parse(match[2]), match[0]) for match in matches]

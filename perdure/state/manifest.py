@@ -1,29 +1,25 @@
 """The manifest: the file whose presence commits a checkpoint, and whose checksums vouch for it."""
 
 import os
-import sys
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Annotated
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Annotated, NamedTuple
 
 import msgspec
 import xxhash
 from msgspec import Meta, Struct
 
-from perdure.files import write_atomically
-from perdure.run_dir import read_versioned
+from perdure.errors import Damaged
+from perdure.run_dir import decode_versioned
+from perdure.state.folders import Folder, Unavailable
 from perdure.state.snapshot import SnapshotId, Source
 
 FORMAT_VERSION = 1
 FILE_NAME = "manifest.json"
 NAME_PATTERN = r"\A(?!step-\d)\w[\w.=+-]{0,99}\Z"
 
-_BLOCK = 1 << 22
 _MAX_MANIFEST_SIZE = 1 << 26
-
-
-class Damaged(Exception):
-    """A checkpoint is not as it was written."""
+_FILES_AT_ONCE = 4
 
 
 class File(Struct, frozen=True):
@@ -38,42 +34,64 @@ class Manifest(Struct, frozen=True):
     names: list[Annotated[str, Meta(pattern=NAME_PATTERN)]]
     replicated: list[File]
     ranks: Annotated[list[File], Meta(min_length=1)]
+    epoch: int
+    time: Annotated[float, Meta(ge=0, le=1e11)]  # of its commit
 
-    def write(self, folder: Path) -> None:
-        write_atomically(folder / FILE_NAME, [msgspec.json.format(msgspec.json.encode(self))])
+    @property
+    def files(self) -> list[File]:
+        return self.ranks + self.replicated
 
-    def verify(self, folder: Path) -> None:
-        for file in self.replicated + self.ranks:
-            try:
-                with (folder / file.name).open("rb") as stored:
-                    size = os.fstat(stored.fileno()).st_size
-                    if size != file.size:
-                        raise Damaged(f"{file.name} has {size:,} bytes, not {file.size:,}")
-                    checksum = xxhash.xxh3_128()
-                    for block in read_blocks(stored.fileno()):
-                        checksum.update(block)
-            except OSError as error:
-                raise Damaged(f"{file.name}: {error.strerror}") from None
-            if checksum.hexdigest() != file.xxh3_128:
-                raise Damaged(f"{file.name} does not match its checksum")
-
-    def source(self, folder: Path, rank: int) -> Source:
-        own = self.ranks[rank if rank < len(self.ranks) else 0]  # an added rank starts as a copy of rank 0
-        replicated = [os.fsencode(folder / file.name) for file in self.replicated]
-        return Source(self.id, "storage", len(self.ranks), os.fsencode(folder / own.name), replicated)
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
 
 
-def read_manifest(folder: Path) -> Manifest:
-    path = folder / FILE_NAME
-    try:
-        if path.stat().st_size > _MAX_MANIFEST_SIZE:
-            raise Damaged(f"{FILE_NAME} is larger than {_MAX_MANIFEST_SIZE >> 20} MB")
-        return read_versioned(path, Manifest, FORMAT_VERSION)
-    except (OSError, msgspec.DecodeError, RecursionError) as error:
-        raise Damaged(f"{FILE_NAME}: {error}") from None
+class Checkpoint(NamedTuple):
+    folder: Folder
+    manifest: Manifest
 
+    @classmethod
+    def open(cls, folder: Folder) -> "Checkpoint":
+        try:
+            if folder.size(FILE_NAME) > _MAX_MANIFEST_SIZE:
+                raise Damaged(f"{FILE_NAME} is larger than {_MAX_MANIFEST_SIZE >> 20} MB")
+            text = b"".join(folder.blocks(FILE_NAME))
+            return cls(folder, decode_versioned(text, f"{folder}/{FILE_NAME}", Manifest, FORMAT_VERSION))
+        except Unavailable:
+            raise
+        except FileNotFoundError:
+            raise Damaged(f"{FILE_NAME} is missing") from None
+        except (OSError, msgspec.DecodeError, RecursionError) as error:
+            raise Damaged(f"{FILE_NAME}: {error}") from None
 
-def read_blocks(descriptor: int, offset: int = 0, end: int = sys.maxsize) -> Iterator[bytes]:
-    while offset < end and (block := os.pread(descriptor, min(_BLOCK, end - offset), offset)):
-        offset += len(block)
-        yield block
+    @property
+    def source(self) -> Source:
+        manifest, names = self.manifest, [file.name for file in self.manifest.files]
+        location = os.fsencode(str(self.folder))
+        return Source(manifest.id, "storage", len(manifest.ranks), len(manifest.replicated), location, names)
+
+    def write_manifest(self) -> None:
+        self.folder.write(FILE_NAME, [msgspec.json.format(msgspec.json.encode(self.manifest))])
+
+    def verify(self) -> None:
+        """Sizes come first, so that the commonest damage is found without reading anything."""
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+            for thorough in (False, True):
+                list(pool.map(partial(self._verify_file, thorough=thorough), self.manifest.files))
+
+    def _verify_file(self, file: File, thorough: bool) -> None:
+        try:
+            if (size := self.folder.size(file.name)) != file.size:
+                raise Damaged(f"{file.name} has {size:,} bytes, not {file.size:,}")
+            if thorough:
+                checksum = xxhash.xxh3_128()
+                for block in self.folder.blocks(file.name):
+                    checksum.update(block)
+                if checksum.hexdigest() != file.xxh3_128:
+                    raise Damaged(f"{file.name} does not match its checksum")
+        except Unavailable:
+            raise
+        except FileNotFoundError:
+            raise Damaged(f"{file.name} is missing") from None
+        except OSError as error:
+            raise Damaged(f"{file.name}: {error.strerror}") from None

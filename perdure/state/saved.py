@@ -2,60 +2,107 @@
 
 import json
 import os
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from perdure.errors import UsageError
-from perdure.state.layout import CHUNKS_KEY, VALUES_KEY
+from perdure.state.folders import open_folder
+from perdure.state.layout import VALUES_KEY
+from perdure.state.ranges import Readable
 from perdure.state.snapshot import Source
-from perdure.state.values import decode
+from perdure.state.stored import Reading, StoredTensor, index_file
+from perdure.state.values import decode, partitions
 
-
-class _Piece(NamedTuple):
-    first_row: int
-    rows_in_all: int | None  # None for a whole tensor
-    file: Any
+# Where a stored tensor should go. None is for a new plain one, and a meta tensor for one that is not needed.
+Destination = Callable[[StoredTensor], torch.Tensor | None]
 
 
 class SavedState:
-    def __init__(self, source: Source, device: torch.device) -> None:
+    def __init__(
+        self, source: Source, rank: int, device: torch.device, borrow: Callable[[int], Readable] | None = None
+    ):
+        """`borrow` opens the files of a source in memory by number: the ranks' own, and then the slices."""
         self.source = source
         self._device = device
-        self._pieces: defaultdict[str, list[_Piece]] = defaultdict(list)
-        for path in (source.own, *source.replicated):
-            file = safe_open(os.fsdecode(path), framework="pt")
-            chunks = json.loads(file.metadata()[CHUNKS_KEY])
-            for key in file.keys():  # noqa: SIM118 (it is not a mapping)
-                place = chunks.get(key, {"offsets": [0], "shape": [None]})
-                self._pieces[key].append(_Piece(place["offsets"][0], place["shape"][0], file))
-        self._trees: dict[str, Any] = json.loads(self._tensor(VALUES_KEY).numpy().tobytes())
+        self._open = cache(_opener(source) if source.folder or not borrow else borrow)
+        self._rank = rank if rank < source.world_size else 0  # an added rank starts as a copy of rank 0
+        self._tensors: dict[str, StoredTensor] = {}
+        self._indexed_all = False
+        for number in (self._rank, *range(source.world_size, source.world_size + source.slices)):
+            index_file(self._open(number), self._tensors)
+        self._trees = _trees(self._tensors)
+        self._others_trees: list[dict[str, Any]] | None = None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._trees)
 
-    def load(self, key: str) -> Any:
+    def load(self, key: str, destination: Destination | None = None, *, all_partitions: bool = True) -> Any:
         """The value saved under `key`, in memory of its own: whoever keeps it must not train inside a slot."""
+        with Reading() as reading:
 
-        @cache  # tied tensors come back tied
-        def read(tensor_key: str, on_device: bool) -> torch.Tensor:
-            return self._tensor(tensor_key).to(self._device if on_device else "cpu", copy=True)
+            @cache  # tied tensors come back tied
+            def read(tensor_key: str, on_device: bool) -> torch.Tensor:
+                stored = self._stored(tensor_key)
+                if not destination or (target := destination(stored)) is None:
+                    target = torch.empty(stored.shape, dtype=stored.dtype, device=self._device if on_device else "cpu")
+                return reading.fill(target, stored)
 
-        return decode(self._trees[key], read)
+            return decode(self._tree(key, all_partitions), read, self._read_now)
 
-    def borrow(self, key: str) -> Any:
-        """Like `load`, but the tensors lie in the source. For a caller that copies from them at once."""
-        return decode(self._trees[key], lambda tensor_key, _: self._tensor(tensor_key))
+    def of_each_rank(self) -> Iterator["SavedState"]:
+        return (SavedState(self.source, rank, self._device, self._open) for rank in range(self.source.world_size))
 
-    def _tensor(self, key: str) -> torch.Tensor:
-        pieces = sorted(self._pieces[key], key=lambda piece: piece.first_row)
-        tensors: list[torch.Tensor] = [piece.file.get_tensor(key) for piece in pieces]
-        if pieces and pieces[0].rows_in_all is None:
-            return tensors[0]
-        if not pieces or sum(map(len, tensors)) != pieces[0].rows_in_all:
-            raise UsageError(f"the state saved at step {self.source.id.step:,} lacks some or all of {key}")
-        return torch.cat(tensors)
+    def outline(self, key: str) -> Any:
+        """The value saved under `key`, with a `StoredTensor` for each tensor."""
+        return decode(self._tree(key, True), lambda tensor_key, _: self._stored(tensor_key), self._read_now)
+
+    def _read_now(self, key: str, on_device: bool) -> torch.Tensor:
+        return self._stored(key).read().to(self._device if on_device else "cpu")
+
+    def _tree(self, key: str, all_partitions: bool) -> Any:
+        """What each rank has a part of, such as ZeRO's state, is put together here."""
+        tree = self._trees[key]
+        if all_partitions and (ours := partitions(tree)):
+            if self._others_trees is None:
+                self._others_trees = [self._trees_of(rank) for rank in self._other_ranks()]
+            for trees in self._others_trees:
+                for merged, theirs in zip(ours, partitions(trees[key]), strict=True):
+                    known = {str(name) for name, _ in merged}
+                    merged += [pair for pair in theirs if str(pair[0]) not in known]
+        return tree
+
+    def _trees_of(self, rank: int) -> dict[str, Any]:
+        tensors: dict[str, StoredTensor] = {}
+        index_file(self._open(rank), tensors)
+        return _trees(tensors)
+
+    def _stored(self, key: str) -> StoredTensor:
+        if key not in self._tensors:
+            self._index_all()
+        if key not in self._tensors:
+            raise UsageError(f"the state saved at step {self.source.id.step:,} lacks {key}")
+        self._tensors[key].find_the_rest = self._index_all
+        return self._tensors[key]
+
+    def _index_all(self) -> None:
+        """Only a change of sharding ever needs the other ranks' files."""
+        if not self._indexed_all:
+            self._indexed_all = True
+            for rank in self._other_ranks():
+                index_file(self._open(rank), self._tensors, shards_only=True)
+
+    def _other_ranks(self) -> list[int]:
+        return [rank for rank in range(self.source.world_size) if rank != self._rank]
+
+
+def _opener(source: Source) -> Callable[[int], Readable]:
+    assert source.folder
+    folder = open_folder(os.fsdecode(source.folder))
+    return lambda number: folder.open(source.files[number])
+
+
+def _trees(tensors: dict[str, StoredTensor]) -> dict[str, Any]:
+    return dict(json.loads(tensors[VALUES_KEY].read().numpy().tobytes()))

@@ -43,14 +43,26 @@ class Descriptor(int):
         os.close(self)
 
 
-class Files(NamedTuple):
-    """The descriptors of what one host has of one snapshot."""
+class Label(Struct, frozen=True):
+    """What a snapshot is."""
 
     id: SnapshotId
     world_size: int
-    names: tuple[str, ...]
+    epoch: int = 0
+    names: tuple[str, ...] = ()
+    sharded: bool = False  # or with pending gradients: at any world size, every rank's file is needed
+
+
+class Files(NamedTuple):
+    """The descriptors of what one host has of one snapshot."""
+
+    label: Label
     replicated: list[int]  # the slices, or none
     own: dict[int, int]  # by rank
+
+    @property
+    def id(self) -> SnapshotId:
+        return self.label.id
 
     def only(self, ranks: list[int], *, replicated: bool) -> "Files":
         own = {rank: self.own[rank] for rank in ranks}
@@ -74,18 +86,18 @@ class Part(Struct, frozen=True):
 class Share(Struct, frozen=True):
     """One rank's word that its part of a snapshot is in one of its slots."""
 
-    id: SnapshotId
+    label: Label
     slot: int
     stall: float
     durable: bool = False
-    names: tuple[str, ...] = ()
 
 
 class Source(Struct, frozen=True):
-    """The files from which one rank restores."""
+    """The files from which a group restores."""
 
     id: SnapshotId
     tier: Tier
     world_size: int  # of the group that saved it
-    own: bytes
-    replicated: list[bytes]
+    slices: int
+    folder: bytes | None = None  # of a checkpoint
+    files: list[str] = []  # the ranks' own, and then the slices

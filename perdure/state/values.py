@@ -17,22 +17,31 @@ import numpy as np
 import torch
 
 from perdure.errors import UsageError
-from perdure.state.layout import DTYPE_CODES
+from perdure.state import shards
+from perdure.state.layout import DTYPE_CODES, Place
 from perdure.torch_private import uncoalesced_parts
 
 MAX_DEPTH = 100
 
+_PARTITION = "partition"
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, int, float, str)}
 
 
+class Partition(dict[Any, Any]):
+    """This rank's entries of a dict that the ranks have divided among them. It is loaded as a plain dict."""
+
+
 class Encoder:
     """Turns values into JSON trees, and collects the tensors that they refer to, without copying them."""
 
     def __init__(self) -> None:
-        self.tensors: dict[str, torch.Tensor] = {}
+        self.tensors: dict[str, torch.Tensor] = {}  # of a DTensor, the local part
+        self.places: dict[str, Place] = {}  # of those that other ranks may need
+        self.originals: dict[str, torch.Tensor] = {}
+        self.sharded = False
         self._keys: dict[int, str] = {}
 
     def encode(self, value: Any, key: str, depth: int = 0) -> Any:
@@ -60,6 +69,12 @@ class Encoder:
         if _COLLECTIONS.get(kind.__name__) is kind:
             return {kind.__name__: items(value)}
         match value:
+            case Partition():
+                self.sharded, known = True, len(self.tensors)
+                tree = {_PARTITION: pairs(value)}
+                for name, tensor in list(self.tensors.items())[known:]:
+                    self.places.setdefault(name, Place(tuple(tensor.shape), (0,) * tensor.ndim))
+                return tree
             case defaultdict(default_factory=factory) if factory in _FACTORIES.values() and factory:
                 return {"defaultdict": [factory.__name__, pairs(value)]}
             case deque():
@@ -96,9 +111,12 @@ class Encoder:
 
     def _tensor(self, tensor: torch.Tensor, key: str) -> Any:
         if id(tensor) not in self._keys:  # tied tensors are stored once
-            if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.is_quantized:
-                kind = "meta" if tensor.is_meta else "quantized" if tensor.is_quantized else type(tensor).__name__
-                raise _refusal(key, f"perdure stores plain tensors, and this is a {kind} one")
+            if shards.is_dtensor(tensor) and (shards.is_partial(tensor) or tensor.dtype not in DTYPE_CODES):
+                raise _refusal(key, f"a DTensor must be sharded or replicated, and not of {torch.complex128}")
+            local, place = shards.local_part(tensor)
+            if type(local) not in shards.PLAIN or local.is_meta or local.is_quantized:
+                kind = "meta" if local.is_meta else "quantized" if local.is_quantized else type(local).__name__
+                raise _refusal(key, f"perdure stores plain tensors and DTensors, and this is a {kind} one")
             if tensor.is_sparse:
                 indices, values = uncoalesced_parts(tensor)
                 parts = [self._tensor(indices, f"{key}/indices"), self._tensor(values, f"{key}/values")]
@@ -108,10 +126,15 @@ class Encoder:
             if tensor.dtype not in DTYPE_CODES:
                 raw = tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8)
                 return {"raw": [_dtype_name(tensor.dtype), list(tensor.shape), self._tensor(raw, key)]}
-            while key in self.tensors:
+            while key in self.originals:
                 key += "'"
-            self.tensors[key] = tensor
+            self.originals[key] = tensor
             self._keys[id(tensor)] = key
+            self.sharded |= local is not tensor
+            if place:
+                self.places[key] = place
+            if place or local is tensor:
+                self.tensors[key] = local
         return {"tensor" if tensor.is_cpu else "device_tensor": self._keys[id(tensor)]}
 
     def _array(self, value: Any, key: str) -> Any:
@@ -124,16 +147,29 @@ class Encoder:
         return {"array": [value.dtype.str, list(value.shape), self._tensor(torch.from_numpy(raw), key)]}
 
 
-def decode(tree: Any, read: Callable[[str, bool], torch.Tensor]) -> Any:
-    """Rebuild a value. `read` gives a tensor by its key and by whether it was on an accelerator."""
+def partitions(tree: Any) -> list[list[Any]]:
+    """The lists of pairs that stand for each `Partition` in `tree`."""
+    if type(tree) is dict and _PARTITION in tree:
+        return [tree[_PARTITION]]
+    branches = tree if type(tree) is list else tree.values() if type(tree) is dict else ()
+    return [found for branch in branches for found in partitions(branch)]
+
+
+def decode(tree: Any, read: Callable[[str, bool], Any], read_now: Callable[[str, bool], torch.Tensor]) -> Any:
+    """Rebuild a value. Both functions take a tensor's key and whether it was on an accelerator.
+
+    What `read` gives is only put in its place. `read_now` is for tensors that other values are made from.
+    """
     if type(tree) is list:
-        return [decode(item, read) for item in tree]
+        return [decode(item, read, read_now) for item in tree]
     if type(tree) is not dict:
         return tree
     ((tag, body),) = tree.items()
     if tag in ("tensor", "device_tensor"):
         return read(body, tag == "device_tensor")
-    body = decode(body, read)
+    body = decode(body, read_now if tag in ("array", "raw", "sparse", "generator") else read, read_now)
+    if tag == _PARTITION:
+        return dict(sorted(body, key=lambda pair: pair[0]))
     if tag in _MAPPINGS:
         return _MAPPINGS[tag](dict(body))
     if tag in _COLLECTIONS:

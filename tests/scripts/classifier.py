@@ -47,7 +47,7 @@ class Tripwire:
         point("restore", job.step)
 
 
-def copy_in_two_halves(targets, sources):
+def copy_in_two_halves(targets, sources, *_):
     half = len(targets) // 2
     copy_all(targets[:half], sources[:half])
     point("snapshot", job.step)

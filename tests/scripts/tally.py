@@ -37,6 +37,9 @@ loader = perdure.Loader(range(SAMPLES), global_batch_size=BATCH, shuffle=True)
 of_rank_0 = {"steps": 0}
 job.track(model=model, optimizer=optimizer, of_rank_0=of_rank_0)
 place = f"place-{daemon().pid}"
+while Path("hold-start").exists():
+    Path(f"held-{job.rank}").touch()
+    time.sleep(0.01)
 
 for epoch in job.epochs(EPOCHS):
     for samples in job.steps(loader):

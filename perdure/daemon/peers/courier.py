@@ -3,17 +3,17 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable, Iterable
-
-import psutil
+from collections.abc import Callable, Iterable, Sequence
 
 from perdure.daemon.peers import wire
-from perdure.daemon.peers.messages import Accepted, Declined, Fetch, Parcel, call
-from perdure.daemon.rendezvous.origins import holder_of
+from perdure.daemon.peers.messages import Accepted, Declined, Errand, Fetch, Parcel, Read, call
+from perdure.daemon.rendezvous.origins import holder_of, lender_of
 from perdure.daemon.rendezvous.records import Card, Plan
 from perdure.daemon.vault import Vault
 from perdure.events import Emit, Notice, SnapshotCopied
-from perdure.state.snapshot import Files, SnapshotId
+from perdure.state.memory import free_memory
+from perdure.state.ranges import read_blocks
+from perdure.state.snapshot import Files
 
 _RETRY_PAUSE = 1.0
 
@@ -47,47 +47,59 @@ class Courier:
                 _check_room(parcel)
                 self._vault.accept(await _unpack(connection, parcel))
 
-    async def keep_copying(self, peer: Card, ids: asyncio.Queue[SnapshotId], copied: Callable[[], None]) -> None:
-        """Give `peer` this host's per-rank state of each snapshot in `ids`, until cancelled."""
-        id, failures = await ids.get(), 0
+    async def read(self, plan: Plan, rank: int, ranges: Sequence[tuple[int, int]]) -> int:
+        """A file with these ranges of what `rank` had in the origin. Raises wire.FAILURES."""
+        card = plan.card_of(lender_of(plan, rank))
+        assert plan.origin and card
+        async with call(card, self._key) as connection:
+            connection.send(Read(plan.generation, plan.origin.id, rank, list(ranges)))
+            await _answer(connection, Accepted)
+            return (await connection.receive_files([sum(end - begin for begin, end in ranges)]))[0]
+
+    async def keep_copying(self, peer: Card, queue: asyncio.Queue[tuple[Files, Callable[[], None]]]) -> None:
+        """Give `peer` the per-rank state of each entry, and then call the entry's function. Until cancelled."""
+        (files, copied), failures = await queue.get(), 0
         while True:
             try:
                 async with call(peer, self._key) as connection:
                     while True:
-                        await self._push(connection, id)
+                        await self._push(connection, files._replace(replicated=[]))
                         copied()
-                        id, failures = await ids.get(), 0
+                        (files, copied), failures = await queue.get(), 0
             except wire.FAILURES as error:
                 if (failures := failures + 1) == 3:  # before that, it is most likely about to be found lost
                     self._emit(Notice(f"cannot copy snapshots to {peer.name}: {wire.explain(error)}"))
                 await asyncio.sleep(_RETRY_PAUSE if failures > 1 else 0)
 
-    async def answer(self, connection: wire.Connection, request: Parcel | Fetch) -> None:
+    async def answer(self, connection: wire.Connection, request: Errand) -> None:
         try:
-            if isinstance(request, Fetch):
-                await self._supply(connection, request)
-                return
-            while True:
-                await self._take(connection, request)
-                request = await connection.receive(Parcel, None)
-                assert isinstance(request, Parcel)
+            match request:
+                case Fetch():
+                    await self._supply(connection, request)
+                case Read():
+                    await self._lend(connection, request)
+                case Parcel():
+                    await self._take(connection, request)
+                    while True:
+                        await self._take(connection, await connection.receive(Parcel, None))
         except wire.Refused as refusal:
             connection.send(Declined(str(refusal)))
 
-    async def _push(self, connection: wire.Connection, id: SnapshotId) -> None:
-        began, files = time.monotonic(), self._vault.own_files(id)._replace(replicated=[])
-        connection.send(parcel := _parcel(files))
+    async def _push(self, connection: wire.Connection, files: Files) -> None:
+        began = time.monotonic()
+        connection.send(parcel := _parcel(self._generation(), files))
         await _answer(connection, Accepted)
         await _pack(connection, files, parcel)
         await _answer(connection, Accepted)
-        self._emit(SnapshotCopied(id.step, files.size, time.monotonic() - began))
+        self._emit(SnapshotCopied(files.id.step, files.size, time.monotonic() - began))
 
     async def _take(self, connection: wire.Connection, parcel: Parcel) -> None:
-        self._check_generation(parcel.id.generation)
+        self._check_generation(parcel.generation)
+        self._vault.make_room_for(parcel.label.id)
         _check_room(parcel)
         connection.send(Accepted())
         files = await _unpack(connection, parcel)
-        self._check_generation(parcel.id.generation)
+        self._check_generation(parcel.generation)
         self._vault.accept(files)
         connection.send(Accepted())
 
@@ -97,8 +109,18 @@ class Courier:
         if not files or not files.own.keys() >= set(fetch.ranks) or (fetch.replicated and not files.replicated):
             raise wire.Refused(f"it does not have that state of step {fetch.id.step:,}")
         files = files.only(fetch.ranks, replicated=fetch.replicated)
-        connection.send(parcel := _parcel(files))
+        connection.send(parcel := _parcel(self._generation(), files))
         await _pack(connection, files, parcel)
+
+    async def _lend(self, connection: wire.Connection, read: Read) -> None:
+        self._check_generation(read.generation)
+        files = self._vault.files(read.id)
+        if not files or (file := files.own.get(read.rank)) is None:
+            raise wire.Refused(f"it does not have that state of step {read.id.step:,}")
+        if not all(begin <= end <= os.fstat(file).st_size for begin, end in read.ranges):
+            raise wire.Refused("a range is outside the file")
+        connection.send(Accepted())
+        await connection.send_file(block for begin, end in read.ranges for block in read_blocks(file, begin, end))
 
     def _check_generation(self, theirs: int) -> None:
         if theirs < self._generation():
@@ -112,13 +134,13 @@ async def _answer(connection: wire.Connection, kind: type[Parcel] | type[Accepte
     return answer
 
 
-def _parcel(files: Files) -> Parcel:
+def _parcel(generation: int, files: Files) -> Parcel:
     own = {rank: os.fstat(file).st_size for rank, file in files.own.items()}
-    return Parcel(files.id, files.world_size, [*files.names], [os.fstat(f).st_size for f in files.replicated], own)
+    return Parcel(generation, files.label, [os.fstat(f).st_size for f in files.replicated], own)
 
 
 def _check_room(parcel: Parcel) -> None:
-    size, room = sum(parcel.replicated) + sum(parcel.own.values()), psutil.virtual_memory().available
+    size, room = sum(parcel.replicated) + sum(parcel.own.values()), free_memory()
     if size > room:
         raise wire.Refused(f"{size / 1e6:,.0f} MB of state do not fit in the {room / 1e6:,.0f} MB of free memory")
 
@@ -126,10 +148,10 @@ def _check_room(parcel: Parcel) -> None:
 async def _pack(connection: wire.Connection, files: Files, parcel: Parcel) -> None:
     sizes = [*parcel.replicated, *parcel.own.values()]
     for descriptor, size in zip([*files.replicated, *files.own.values()], sizes, strict=True):
-        await connection.send_file(descriptor, size)
+        await connection.send_file(read_blocks(descriptor, 0, size))
 
 
 async def _unpack(connection: wire.Connection, parcel: Parcel) -> Files:
     replicated = await connection.receive_files(parcel.replicated)
     own = dict(zip(parcel.own, await connection.receive_files([*parcel.own.values()]), strict=True))
-    return Files(parcel.id, parcel.world_size, tuple(parcel.names), replicated, own)
+    return Files(parcel.label, replicated, own)

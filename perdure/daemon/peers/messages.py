@@ -9,8 +9,7 @@ from msgspec import Meta, Struct
 from perdure.channel import MAX_DESCRIPTORS
 from perdure.daemon.peers import wire
 from perdure.daemon.rendezvous.records import Card, Farewell
-from perdure.state.manifest import NAME_PATTERN
-from perdure.state.snapshot import SnapshotId
+from perdure.state.snapshot import Label, SnapshotId
 
 _Size = Annotated[int, Meta(ge=0)]
 _MAX_FILES = 4 * MAX_DESCRIPTORS
@@ -23,17 +22,19 @@ class _Message(Struct, frozen=True, tag=True):
 class Watch(_Message, frozen=True):
     """Answered with beats, for as long as the daemon lives."""
 
+    newcomer: Card | None = None  # asks to be called back
+
 
 class Beat(_Message, frozen=True):
     farewell: Farewell | None
+    called_back: bool
 
 
 class Parcel(_Message, frozen=True):
     """The sizes of the files that follow."""
 
-    id: SnapshotId
-    world_size: int
-    names: list[Annotated[str, Meta(pattern=NAME_PATTERN)]]
+    generation: int  # of the sender
+    label: Label
     replicated: Annotated[list[_Size], Meta(max_length=_MAX_FILES)]
     own: Annotated[dict[int, _Size], Meta(max_length=_MAX_FILES)]
 
@@ -45,6 +46,15 @@ class Fetch(_Message, frozen=True):
     ranks: list[int]
 
 
+class Read(_Message, frozen=True):
+    """Answered with these ranges of one rank's file, one after another."""
+
+    generation: int
+    id: SnapshotId
+    rank: int
+    ranges: list[tuple[_Size, _Size]]
+
+
 class Accepted(_Message, frozen=True):
     pass
 
@@ -53,7 +63,8 @@ class Declined(_Message, frozen=True):
     reason: str
 
 
-Request = Watch | Parcel | Fetch
+Errand = Parcel | Fetch | Read
+Request = Watch | Errand
 
 
 def port_key(job_key: bytes, card: Card) -> bytes:

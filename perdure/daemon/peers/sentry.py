@@ -6,6 +6,7 @@ host also listens to the next seat in a ring, and past it for as long as those d
 
 import asyncio
 from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
 
 from perdure.daemon.peers import wire
 from perdure.daemon.peers.messages import Beat, Watch, call
@@ -13,11 +14,13 @@ from perdure.daemon.rendezvous.records import Card, Farewell, Loss
 
 BEAT = 0.25
 _DOUBT = 3  # missed beats, after which the next seat is listened to as well
+_CALL_BACK_TIMEOUT = 0.5  # it holds up a beat
 
 
 class _Post:
-    def __init__(self, card: Card, key: bytes, ttl: int, on_change: Callable[[], None]) -> None:
-        self.met = self.closed = False
+    def __init__(self, card: Card, request: Watch, key: bytes, ttl: int, on_change: Callable[[], None]) -> None:
+        self.request = request
+        self.met = self.closed = self.called_back = False
         self.farewell: Farewell | None = None
         # Counted in this host's own ticks, so that one that was frozen itself does not blame the others.
         self.missed = 0
@@ -42,9 +45,10 @@ class _Post:
             answered = False
             try:
                 async with call(card, key, self._ttl) as connection:
-                    connection.send(Watch())
+                    connection.send(self.request)
                     while beat := await connection.receive(Beat, self._ttl):
-                        news = self.doubtful or not self.met
+                        news = self.doubtful or not self.met or beat.called_back != self.called_back
+                        self.called_back = beat.called_back
                         self.farewell, self.missed, self.closed = beat.farewell, 0, False
                         self.met = answered = True
                         if news:
@@ -66,13 +70,20 @@ class Sentry:
 
     @property
     def in_touch(self) -> bool:
+        return any(post.called_back and not post.doubtful for post in self._posts.values())
+
+    @property
+    def hears_a_seat(self) -> bool:
         return any(post.met and not post.doubtful for post in self._posts.values())
 
-    def survey(self, ring: Sequence[Card], leased: Container[str]) -> dict[str, Loss]:
+    def survey(self, ring: Sequence[Card], leased: Container[str], newcomer: Card | None = None) -> dict[str, Loss]:
         """Listen to as much of `ring` as is needed, and say who of them is lost."""
         posts = {}
         for card in ring:
-            post = posts[card.id] = self._posts.pop(card.id) if card.id in self._posts else self._new_post(card)
+            if card.id in self._posts and (not newcomer or self._posts[card.id].request.newcomer):
+                post = posts[card.id] = self._posts.pop(card.id)
+            else:
+                post = posts[card.id] = _Post(card, Watch(newcomer), self._key, self._ttl, self._on_change)
             if card.id in leased and not post.doubtful:
                 break
         for post in self._posts.values():
@@ -84,9 +95,6 @@ class Sentry:
         self.survey([], ())
         self._clock.cancel()
 
-    def _new_post(self, card: Card) -> _Post:
-        return _Post(card, self._key, self._ttl, self._on_change)
-
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(BEAT)
@@ -96,10 +104,16 @@ class Sentry:
                 self._on_change()
 
 
-async def answer_watch(connection: wire.Connection, farewell: Callable[[], Farewell | None]) -> None:
+async def answer_watch(
+    connection: wire.Connection, request: Watch, key: bytes, farewell: Callable[[], Farewell | None]
+) -> None:
+    """A newcomer that could reach the seats, and not be reached, would break each group that it joined."""
+    called_back = False
     while True:
-        connection.send(Beat(farewell()))
-        try:
+        if request.newcomer and not called_back:
+            with suppress(*wire.FAILURES):
+                async with call(request.newcomer, key, _CALL_BACK_TIMEOUT):
+                    called_back = True
+        connection.send(Beat(farewell(), called_back))
+        with suppress(TimeoutError):
             await connection.receive(Watch, BEAT)  # nothing comes but the connection's end
-        except TimeoutError:
-            continue

@@ -9,7 +9,7 @@ import hmac
 import os
 import secrets
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
 
@@ -87,10 +87,9 @@ class Connection:
         except msgspec.DecodeError as error:
             raise Refused(f"an unexpected message: {error}") from None
 
-    async def send_file(self, descriptor: int, size: int) -> None:
+    async def send_file(self, blocks: Iterable[bytes]) -> None:
         checksum = self._new_checksum()
-        for offset in range(0, size, _BLOCK):
-            block = os.pread(descriptor, min(_BLOCK, size - offset), offset)
+        for block in blocks:
             checksum.update(block)
             self._writer.write(block)
             async with asyncio.timeout(TIMEOUT):

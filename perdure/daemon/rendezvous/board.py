@@ -128,7 +128,8 @@ class RemoteBoard(Board):
     async def _send_proposal(self, plan: Plan, version: int) -> None: ...
 
     def _in_session(self, endpoint: Endpoint) -> None:
-        self.connected, self.problem, self.endpoint = True, None, endpoint
+        self.connected, self.endpoint = True, endpoint
+        self.problem = self.refusal = None
         self._on_change()
 
     async def _keep_sending(self) -> None:

@@ -36,7 +36,7 @@ class NoArchive:
     def next_generation(self) -> int:
         return 0
 
-    def newest_checkpoint(self) -> None:
+    def newest(self, patient: bool) -> None:
         return None
 
     def is_shared_with(self, hosts: Sequence[str]) -> bool:

@@ -6,13 +6,14 @@ import secrets
 import socket
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
 from perdure.daemon import addresses
 from perdure.daemon.peers import wire
-from perdure.daemon.peers.messages import Fetch, Parcel, Request, Watch, port_key
+from perdure.daemon.peers.messages import Errand, Request, Watch, port_key
 from perdure.daemon.peers.sentry import Sentry, answer_watch
 from perdure.daemon.rendezvous.board import Board, PrivateBoard
 from perdure.daemon.rendezvous.hosted_board import HostedBoard
@@ -46,13 +47,13 @@ class Membership:
         self.plan = Plan()  # the one that this host is acting on
         self.job = settings.id or (archive.run_id if settings.backend == "etcd" else "")
         self.key = settings.job_key(self.job)
-        self.on_request: Callable[[wire.Connection, Parcel | Fetch], Awaitable[None]] | None = None
+        self.on_request: Callable[[wire.Connection, Errand], Awaitable[None]] | None = None
         self._settings = settings
         self._archive = archive
         self._max_restarts = max_restarts
         self._waiter = waiter
         self._emit = emit
-        self._joined = self._was_seated = False
+        self._joined = self._closed = self._was_seated = False
         self._view: View | None = None
         self._problem: str | None = None
         self._server: wire.Server | None = None
@@ -102,6 +103,8 @@ class Membership:
         self.me = Member(card, Terms(PROTOCOL, launcher, settings.min_hosts, settings.max_hosts, loopback, proof))
         self._joined = True
         self._adopt(board.plan or Plan())
+        if not settings.id and settings.backend == "etcd" and settings.max_hosts > 1:
+            self._emit(Notice(f"with no --rdzv-id, the job {self.job} is of those hosts that share its run directory"))
         return True
 
     def update(self, **changes: Any) -> None:
@@ -124,22 +127,23 @@ class Membership:
         while not self.superseded:
             if abandon():
                 return None
-            now, agreed = time.monotonic(), self._check_terms(began)
-            if agreed and (
-                self.seat is not None or self._sentry.in_touch or self.view.lost.keys() == self.view.seats.keys()
-            ):
+            if not self.me.ready and self._check_terms(began) and await self._may_be_seated():
                 self.update(ready=ready)
+            now = time.monotonic()
             view = self.view
             if not view.ready.keys() <= arrivals:
                 arrivals, last_arrival = set(view.ready), now
             if next(iter(view.ready), None) == self.id and view.is_due(now - last_arrival >= settings.last_call):
                 self._plan(view)
-            planning = self._planning and not self._planning.done()  # it may be reading a large checkpoint
-            if planning or (self.plan.running and self.me.ready and not view.broken and not self.cut_off):
-                hoped_since = now  # the others are at work
+            if self.me.ready and view.at_work and not self.cut_off:
+                hoped_since = now
             if now - hoped_since > settings.join_timeout:
                 raise TimedOut(f"giving up after {settings.join_timeout:g} s: {self._hindrance() or 'no plan came'}")
-            if now - began >= _GLANCE and not self.cut_off and (hindrance := self._hindrance()) not in ("", said):
+            if (
+                now - began >= _GLANCE
+                and not (self.cut_off or self.me.leaving)
+                and (hindrance := self._hindrance()) not in ("", said)
+            ):
                 self._emit(Waiting(said := hindrance))
             await self._waiter.until(lambda: self.view is not view or abandon(), _GLANCE)  # noqa: B023
         assert self._board.plan
@@ -156,7 +160,7 @@ class Membership:
         return await self._board.is_up_to_date() and not self.superseded and bool(self.plan.card_of(self.id))
 
     async def close(self) -> None:
-        self._joined = False
+        self._joined, self._closed = False, True
         self._sentry.close()
         await self._board.close()
         if self._server:
@@ -184,7 +188,7 @@ class Membership:
     async def _answer(self, connection: wire.Connection) -> None:
         request = await connection.receive(Request)
         if isinstance(request, Watch):
-            await answer_watch(connection, lambda: self.me.farewell)
+            await answer_watch(connection, request, self.key, lambda: self.me.farewell)
         elif self.on_request:
             await self.on_request(connection, request)
 
@@ -197,7 +201,7 @@ class Membership:
 
     def _changed(self) -> None:
         self._view, board = None, self._board
-        if bool(board.problem) != bool(self._problem) and not board.refusal:
+        if bool(board.problem) != bool(self._problem) and not self._closed and (self._joined or not board.refusal):
             self._problem = board.problem
             waiting = Waiting(f"{board.problem}; trying again") if board.problem else Notice("the rendezvous answers")
             self._emit(RendezvousChanged(board.problem) if self._joined else waiting)
@@ -206,7 +210,9 @@ class Membership:
                 board.plan = self.plan
             if self.plan.seats and board.plan is not self.plan and not self.superseded and not board.proposing:
                 board.propose(self.plan, board.version)  # the board has lost its memory
-            self.update(losses=self._sentry.survey(self._ring(), board.members))
+            self.update(
+                losses=self._sentry.survey(self._ring(), board.members, self.me.card if self.seat is None else None)
+            )
         self._waiter.wake()
 
     def _ring(self) -> list[Card]:
@@ -224,6 +230,19 @@ class Membership:
         if self._board.connected and not self._board.proposing and not self._planning:
             self._planning = asyncio.create_task(work_out_and_propose(self._board.version))
 
+    async def _may_be_seated(self) -> bool:
+        plan = self.plan
+        if self.seat is not None or self.view.lost.keys() == self.view.seats.keys():
+            return True
+        if not self._sentry.in_touch:
+            return False
+        if plan.shared and not self._was_seated:
+            seeing = asyncio.to_thread(self._archive.is_shared_with, [card.id for card in plan.seats])
+            with suppress(TimeoutError):  # storage that hangs must not keep a replacement out
+                if not await asyncio.wait_for(seeing, self._settings.ttl):
+                    raise UsageError("this host cannot join: it does not see the job's run directory or checkpoints")
+        return not self.superseded
+
     def _check_terms(self, since: float) -> bool:
         """The oldest member sets the terms. It gets a lease's time to turn out to be left over from a dead job."""
         if self._was_seated or self.id not in self._board.terms:
@@ -239,6 +258,10 @@ class Membership:
         view, terms = self.view, self.me.terms
         if self._board.problem:
             return self._board.problem
+        if self._planning and not self._planning.done():
+            return "looking through the checkpoints"
+        if not self.me.ready and self._sentry.hears_a_seat and not self._sentry.in_touch:
+            return f"the job's hosts cannot reach this one at {self.me.card.address}; see --local-addr"
         if not self.me.ready:
             silent = [view.seats[id] for id in self.me.losses]
             return f"no answer from {silent[0].name} at {silent[0].address} port {silent[0].port}" if silent else ""

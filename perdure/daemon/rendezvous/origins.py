@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from perdure.daemon.rendezvous.records import Duty, Holding, Origin
+from perdure.daemon.rendezvous.records import Duty, Holding, Origin, Plan
 from perdure.state.snapshot import Part, SnapshotId
 
 
@@ -11,10 +11,10 @@ def newest_in_memory(holdings: Mapping[str, Sequence[Holding]], world_size: int 
     by_id: dict[SnapshotId, dict[str, Holding]] = {}
     for host, held in holdings.items():
         for holding in held:
-            by_id.setdefault(holding.id, {})[host] = holding
+            by_id.setdefault(holding.label.id, {})[host] = holding
     for id, holders in sorted(by_id.items(), key=lambda entry: entry[0], reverse=True):
-        saved_by = next(iter(holders.values())).world_size
-        needed = range(min(saved_by, world_size or saved_by))
+        label = Origin(id, holders).label
+        needed = range(label.world_size if label.sharded or not world_size else min(label.world_size, world_size))
         if any(holding.replicated for holding in holders.values()) and _ranks(holders.values()).issuperset(needed):
             return Origin(id, holders)
     return None
@@ -46,6 +46,16 @@ def holder_of(origin: Origin, rank: int) -> str:
     """The rank's own host if it is still here, which spreads the load."""
     hosts = {host: holding.duty for host, holding in origin.holders.items() if rank in holding.ranks}
     return next((host for host, duty in hosts.items() if duty and rank in duty.ranks), next(iter(hosts)))
+
+
+def lender_of(plan: Plan, rank: int) -> str:
+    """A seat that has the origin's `rank` once all have fetched their share. Leavers are gone by then."""
+    assert plan.origin
+    seated = {host: holding for host, holding in plan.origin.holders.items() if plan.index_of(host) is not None}
+    if rank in _ranks(seated.values()):
+        return holder_of(Origin(plan.origin.id, seated), rank)
+    successors = {card.id: plan.ranks_at(index) for index, card in enumerate(plan.seats)}
+    return next(host for host, ranks in (plan.heirs or successors).items() if rank in ranks)
 
 
 def _ranks(holdings: Iterable[Holding]) -> set[int]:

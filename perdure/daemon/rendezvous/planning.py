@@ -11,6 +11,7 @@ from perdure.daemon.rendezvous.records import Card, Origin, Plan
 from perdure.daemon.rendezvous.view import View
 from perdure.errors import UsageError
 from perdure.events import WorkerFailed
+from perdure.state.locations import Start
 from perdure.state.snapshot import SnapshotId
 
 
@@ -21,26 +22,42 @@ class Archive(Protocol):
 
     def next_generation(self) -> int: ...
 
-    def newest_checkpoint(self) -> SnapshotId | None: ...
+    def newest(self, patient: bool) -> SnapshotId | Start | None:
+        """The newest good checkpoint, or else what the run was told to start from."""
 
     def is_shared_with(self, hosts: Sequence[str]) -> bool: ...
 
 
 def next_plan(view: View, archive: Archive, max_restarts: int | None) -> Plan:
     """Call this when the view `is_due`."""
-    plan = _judge(view, max_restarts) if _continues(view) else _begin(view, archive)
-    seats = [] if plan.end else view.next_seats
-    seated = {card.id for card in seats}
-    if newcomers := [card.id for card in seats if card.id not in view.seats]:
-        shared = archive.is_shared_with(newcomers) and (plan.shared or not seated & view.seats.keys())
-        plan = replace(plan, shared=shared)
-    plan = replace(plan, seats=seats, leavers=[member.card for member in view.veterans if member.card.id not in seated])
-    if len(seats) < view.terms.min_hosts:
-        return _standing_still(plan, view)
+    plan = Plan(view.plan.generation + 1)
     try:
-        return _running(plan, view, archive)
+        plan = _judge(view, max_restarts) if _continues(view) else _begin(view, archive)
+        return _seated(plan, view, archive)
     except UsageError as refusal:
-        return replace(plan, seats=[], leavers=plan.leavers + seats, end=End("refused", str(refusal)))
+        return replace(plan, leavers=[member.card for member in view.veterans], end=End("refused", str(refusal)))
+
+
+def _seated(plan: Plan, view: View, archive: Archive) -> Plan:
+    seats = [] if plan.end else _without_loss(view)
+    seated = {card.id for card in seats}
+    # A host that joins a group with shared storage has checked that for itself.
+    if seated and seated != view.seats.keys() and not (plan.shared and view.veterans):
+        plan = replace(plan, shared=archive.is_shared_with(sorted(seated)))
+    plan = replace(plan, seats=seats, leavers=[member.card for member in view.veterans if member.card.id not in seated])
+    return _standing_still(plan, view) if len(seats) < view.terms.min_hosts else _running(plan, view, archive)
+
+
+def _without_loss(view: View) -> list[Card]:
+    """Newcomers wait for the next snapshot if with them the job would need a rank's state that is gone."""
+    seats, last = view.next_seats, view.plan.origin
+    stayers = [card for card in seats if card.id in view.seats]
+
+    def keeps_up(cards: list[Card]) -> bool:
+        origin = origins.newest_in_memory(view.holdings, sum(card.ranks for card in cards))
+        return origin is not None and (last is None or origin.id >= last.id)
+
+    return stayers if len(stayers) >= view.terms.min_hosts and not keeps_up(seats) and keeps_up(stayers) else seats
 
 
 def verdict(view: View) -> Failure | None:
@@ -78,31 +95,32 @@ def _begin(view: View, archive: Archive) -> Plan:
 
 def _judge(view: View, max_restarts: int | None) -> Plan:
     last, reports = view.plan, view.reports.values()
-    plan = Plan(last.generation + 1, run_id=last.run_id, shared=last.shared, history=last.history)
+    reached = max((report.step for report in reports if report.step is not None), default=None)
+    plan = Plan(last.generation + 1, run_id=last.run_id, shared=last.shared, history=last.history, step_reached=reached)
     if view.finished:
         names = sorted({name for report in reports for name in report.late_names})
         return replace(plan, end=End("finished", ""), late_names=names)
     if not last.running or not (failure := verdict(view)):
         return plan
-    reached = max((report.step for report in reports if report.step is not None), default=None)
-    kept = max((holding.id.step for held in view.holdings.values() for holding in held), default=last.step)
+    kept = max((holding.label.id.step for held in view.holdings.values() for holding in held), default=last.step)
     history = last.history.after_failure(kept)
     end = decide(history, failure, max_restarts)
     host = _host_of(last, failure.rank).name
     event = WorkerFailed(failure.rank, host, failure.cause, failure.summary(host, reached), failure.traceback)
     history = history if end else history.after_restart()
-    return replace(plan, history=history, failure=event, step_reached=reached, end=end)
+    return replace(plan, history=history, failure=event, end=end)
 
 
 def _running(plan: Plan, view: View, archive: Archive) -> Plan:
-    origin = origins.newest_in_memory(view.holdings, plan.world_size)
-    if origin is None and (checkpoint := archive.newest_checkpoint()):
-        origin = Origin(checkpoint)
-    # Hosts that are told to leave are often only the first of all.
-    writers = origins.original_writers(origin) if origin and plan.leavers else {}
     first = view.ready[plan.seats[0].id].ready
     assert first
-    return replace(plan, running=True, store_port=first.store_port, origin=origin, writers=writers)
+    plan = replace(plan, running=True, store_port=first.store_port)
+    if not (origin := origins.newest_in_memory(view.holdings, plan.world_size)):
+        past = archive.newest(patient=_continues(view))
+        return replace(plan, origin=Origin(past)) if isinstance(past, SnapshotId) else replace(plan, start=past)
+    # Hosts that are told to leave are often only the first of all.
+    plan = replace(plan, origin=origin, writers=origins.original_writers(origin) if plan.leavers else {})
+    return replace(plan, heirs=origins.heirs(origin, [card.id for card in plan.seats])) if plan.reshards else plan
 
 
 def _standing_still(plan: Plan, view: View) -> Plan:
@@ -112,7 +130,8 @@ def _standing_still(plan: Plan, view: View) -> Plan:
     if origin := origins.newest_in_memory(view.holdings, None):
         heirs = origins.heirs(origin, [card.id for card in plan.seats])
         return replace(plan, origin=origin, writers=origins.writers(origin), heirs=heirs)
-    return replace(plan, origin=Origin(view.plan.origin.id) if view.plan.origin else None)
+    last = view.plan.origin
+    return replace(plan, origin=Origin(last.id) if last and (plan.step_reached or 0) <= last.id.step else None)
 
 
 def _host_of(plan: Plan, rank: int) -> Card:

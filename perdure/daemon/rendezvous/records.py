@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from perdure.daemon.decisions import End, Ending, History
 from perdure.events import WorkerFailed
-from perdure.state.snapshot import Part, SnapshotId
+from perdure.state.locations import Start, step_of
+from perdure.state.snapshot import Label, Part, SnapshotId
 
 PROTOCOL = 1
 
@@ -55,8 +56,7 @@ class Terms(Struct, frozen=True):
 class Holding(Struct, frozen=True):
     """What a host has in memory of one snapshot."""
 
-    id: SnapshotId
-    world_size: int
+    label: Label
     replicated: bool
     ranks: list[int]
     duty: "Duty | None" = None  # if it took the snapshot, its part of a checkpoint of it
@@ -111,6 +111,11 @@ class Origin(Struct, frozen=True):
     id: SnapshotId
     holders: dict[str, Holding] = {}
 
+    @property
+    def label(self) -> Label:
+        """For one in memory."""
+        return max((holding.label for holding in self.holders.values()), key=lambda label: label.sharded)
+
 
 class Plan(Struct, frozen=True):
     """One generation. A plan that is not `running` waits for more hosts, or ends the job."""
@@ -125,8 +130,9 @@ class Plan(Struct, frozen=True):
     store_port: int = 0
     shared: bool = True  # whether all hosts see one run directory
     origin: Origin | None = None
+    start: Start | None = None  # if there is no origin
     writers: dict[str, Duty] = {}  # of a checkpoint of the origin
-    heirs: dict[str, list[int]] = {}  # who keeps the leavers' ranks while the job waits
+    heirs: dict[str, list[int]] = {}  # who takes over the ranks that only leavers have
     history: History = History()
     failure: WorkerFailed | None = None  # that ended the generation before
     step_reached: int | None = None  # by that generation
@@ -139,7 +145,17 @@ class Plan(Struct, frozen=True):
 
     @property
     def step(self) -> int:
-        return self.origin.id.step if self.origin else 0
+        return self.resumed_step or 0
+
+    @property
+    def resumed_step(self) -> int | None:
+        return step_of(self.origin.id if self.origin else self.start)
+
+    @property
+    def reshards(self) -> bool:
+        """Whether ranks need ranges of each other's snapshots."""
+        label = self.origin.label if self.origin and self.origin.holders else None
+        return bool(label and label.sharded and label.world_size != self.world_size)
 
     def index_of(self, host: str) -> int | None:
         return next((index for index, card in enumerate(self.seats) if card.id == host), None)

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import ssl
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -132,6 +133,12 @@ class Settings:
         tls = Tls(self._pem("ca_cert"), self._pem("ssl_cert_key"), self._pem("ssl_cert"))
         if bool(tls.key) != bool(tls.certificate):
             raise UsageError("--rdzv-conf: ssl_cert and ssl_cert_key go together")
+        try:
+            if tls.key:
+                paths = (Path(self._conf[key]).expanduser() for key in ("ssl_cert", "ssl_cert_key"))
+                ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(next(paths), next(paths), password="")
+        except ssl.SSLError:
+            raise UsageError("--rdzv-conf: ssl_cert_key is not the key of ssl_cert, or has a password") from None
         return tls if asked_for or protocol == "https" or any(tls) else None
 
     def _pem(self, key: str) -> bytes | None:

@@ -97,12 +97,18 @@ class View:
         busy = (card.id for card in self.plan.seats + self.plan.leavers if card.id not in self.lost)
         return not any(id in self.members and not (id in self.current and self.current[id].supplied) for id in busy)
 
+    @property
+    def at_work(self) -> bool:
+        return self.plan.running and not self.broken and not self.seats.keys() <= self.ready.keys()
+
     def is_due(self, last_call_over: bool) -> bool:
         """Whether it is time for the next plan."""
         if any(id not in self.ready and id not in self.lost for id in self.seats):
             return False
         hosts = len(self.next_seats)
-        if hosts < self.terms.min_hosts or self.finished:
+        if self.finished:
+            return True
+        if hosts < self.terms.min_hosts:
             changed = self.plan.running or self.lost or any(member.leaving for member in self.veterans)
             return bool(self.veterans and changed)
         if not any(self.holdings.values()) and self._someone_is_departing():
@@ -112,7 +118,9 @@ class View:
     @property
     def finished(self) -> bool:
         outcomes = [report.outcome for report in self.reports.values()]
-        return bool(self.veterans) and outcomes.count("finished") == len(self.seats)
+        # A spare hears one seat only. If all have gone while the board was away, that one speaks for the rest.
+        unheard = 0 if self.veterans else list(self.lost.values()).count("absent")
+        return "finished" in outcomes and outcomes.count("finished") + unheard == len(self.seats)
 
     def _someone_is_departing(self) -> bool:
         leavers = {card.id for card in self.plan.leavers}

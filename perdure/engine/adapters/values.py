@@ -1,0 +1,124 @@
+"""Tracked generators and plain values, which are restored in place."""
+
+import argparse
+import dataclasses
+import random
+from itertools import zip_longest
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from perdure.engine.adapters.base import Stateful, scalars
+from perdure.state.shards import local_part
+from perdure.state.values import fields_of
+
+
+class Generator(Stateful):
+    """A random number generator of torch, NumPy or Python."""
+
+    KINDS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+
+    def state(self) -> Any:
+        match self.target:
+            case np.random.Generator():
+                return self.target.bit_generator.state
+            case random.Random():
+                return self.target.getstate()
+        return self.target.get_state()
+
+    def restore(self, saved: Any) -> None:
+        try:
+            match self.target:
+                case np.random.Generator():
+                    self.target.bit_generator.state = saved
+                case random.Random():
+                    self.target.setstate(saved)
+                case _:
+                    self.target.set_state(saved)
+        except (TypeError, ValueError, LookupError, RuntimeError) as error:
+            raise self.misfit(str(error)) from None
+
+
+class Value(Stateful):
+    """A dict, list, dataclass, Namespace, tensor or array, restored in place."""
+
+    def state(self) -> Any:
+        return _attributes(self.target) if has_attributes(self.target) else self.target
+
+    def restore(self, saved: Any) -> None:
+        # A value may alias the models' memory, and must not write it.
+        merger = _Merger(set() if isinstance(self.target, torch.Tensor) else self._models.memory)
+        if has_attributes(self.target) and isinstance(saved, dict):
+            merger.merge_attributes(self.target, saved)
+        elif merger.merge(self.target, saved) is not self.target:
+            raise self.misfit(f"it was saved as {_describe(saved)} and is now {_describe(self.target)}")
+
+    def settings(self) -> dict[str, str]:
+        state = self.state()
+        return scalars(state) if isinstance(state, dict) else {}
+
+
+def has_attributes(value: Any) -> bool:
+    return isinstance(value, argparse.Namespace) or dataclasses.is_dataclass(type(value))
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    return vars(value) if isinstance(value, argparse.Namespace) else fields_of(value)
+
+
+class _Merger:
+    """Puts saved values inside the very objects that the script has now: it may hold other references to them."""
+
+    def __init__(self, off_limits: set[int]) -> None:
+        self._taken = set(off_limits)  # addresses of tensors' memory, and ids of containers
+        self._homes: dict[int, torch.Tensor] = {}  # where each saved tensor went, so that tied ones stay tied
+
+    def merge(self, live: Any, saved: Any) -> Any:
+        match live, saved:
+            case _, torch.Tensor():
+                if id(saved) not in self._homes:
+                    self._homes[id(saved)] = self._merge_tensor(live, saved)
+                return self._homes[id(saved)]
+            case np.ndarray(), np.ndarray() if _alike(live, saved) and live.flags.writeable:
+                live[...] = saved
+            case torch.Generator(), torch.Generator():
+                live.set_state(saved.get_state())
+            case dict(), dict() if self._take(id(live)):
+                merged = {key: self.merge(live.get(key), value) for key, value in saved.items()}
+                live.clear()
+                for key, value in merged.items():
+                    live[key] = value
+            case list(), list() if self._take(id(live)):
+                live[:] = [self.merge(old, new) for old, new in zip_longest(live[: len(saved)], saved)]
+            case _ if has_attributes(live) and type(live) is type(saved):
+                self.merge_attributes(live, _attributes(saved))
+            case _:
+                return saved
+        return live
+
+    def merge_attributes(self, live: Any, saved: dict[str, Any]) -> None:
+        for key, value in saved.items():
+            object.__setattr__(live, key, self.merge(getattr(live, key, None), value))
+
+    def _merge_tensor(self, live: Any, saved: torch.Tensor) -> torch.Tensor:
+        fits = isinstance(live, torch.Tensor) and _alike(live, saved) and not (live.is_sparse or saved.is_sparse)
+        if not fits or ((local := local_part(live)[0]).numel() and not self._take(local.data_ptr())):
+            return saved
+        live.detach().copy_(saved)
+        return cast(torch.Tensor, live)
+
+    def _take(self, address: int) -> bool:
+        free = address not in self._taken
+        self._taken.add(address)
+        return free
+
+
+def _alike(live: Any, saved: Any) -> bool:
+    return bool(live.shape == saved.shape and live.dtype == saved.dtype)
+
+
+def _describe(value: Any) -> str:
+    if hasattr(value, "shape"):
+        return f"{value.dtype} of shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}"

@@ -1,0 +1,47 @@
+"""The header of a safetensors file, read with suspicion."""
+
+import math
+from typing import Annotated, NamedTuple
+
+import msgspec
+from msgspec import Meta, Struct
+
+from perdure.errors import Damaged
+from perdure.state.layout import CHUNKS_KEY, DTYPE_CODES, Place, Spec
+from perdure.state.ranges import Readable, read
+
+_MAX_SIZE = 100_000_000  # the format's own limit
+_DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
+_Count = Annotated[int, Meta(ge=0)]
+
+
+class _Described(Struct):
+    dtype: str
+    shape: tuple[_Count, ...]
+    data_offsets: tuple[_Count, _Count]
+
+
+class Entry(NamedTuple):
+    spec: Spec
+    position: int  # in the file
+    size: int
+
+
+def read_header(file: Readable) -> list[Entry]:
+    try:
+        if (length := int.from_bytes(read(file, 0, 8), "little")) > _MAX_SIZE:
+            raise Damaged("it is not a safetensors file")
+        header = msgspec.json.decode(read(file, 8, length), type=dict[str, msgspec.Raw])
+        metadata = msgspec.json.decode(header.pop("__metadata__", b"null"), type=dict[str, str] | None) or {}
+        places = msgspec.json.decode(metadata.get(CHUNKS_KEY, "{}"), type=dict[str, Place])
+        described = {key: msgspec.json.decode(text, type=_Described) for key, text in header.items()}
+    except (EOFError, msgspec.DecodeError, RecursionError) as error:
+        raise Damaged(f"it is not a whole safetensors file: {error}") from None
+    entries = []
+    for key, tensor in described.items():
+        begin, end = tensor.data_offsets
+        if tensor.dtype not in _DTYPES or end - begin != math.prod(tensor.shape) * _DTYPES[tensor.dtype].itemsize:
+            raise Damaged(f"{key} has an unknown type, or a size that does not fit its shape")
+        spec = Spec(key, _DTYPES[tensor.dtype], tensor.shape, places.get(key))
+        entries.append(Entry(spec, 8 + length + begin, end - begin))
+    return entries

@@ -1,0 +1,110 @@
+"""From what a user names to the checkpoints that are meant."""
+
+import os
+import secrets
+from pathlib import Path
+
+from msgspec import Struct
+
+from perdure.errors import Damaged, UsageError
+from perdure.events import Emit
+from perdure.run_dir import RunDir, read_record
+from perdure.state import foreign
+from perdure.state.checkpoints import Checkpoints
+from perdure.state.folders import Folder, open_folder, split
+from perdure.state.manifest import FILE_NAME, Checkpoint
+from perdure.state.retention import newest_by_name
+from perdure.state.snapshot import SnapshotId, Source
+
+
+class Start(Struct, frozen=True):
+    """What a run with no state of its own begins from."""
+
+    location: bytes
+    weights_only: bool = False
+    allow_pickle: bool = False
+    source: Source | None = None  # once it is found to be one of perdure's
+
+    @property
+    def whole(self) -> Source | None:
+        return None if self.weights_only else self.source
+
+
+def step_of(past: SnapshotId | Start | None) -> int | None:
+    """The step that a run resumes at, or None if it is a new one."""
+    if isinstance(past, Start):
+        return past.whole.id.step if past.whole else None
+    return past.step if past else None
+
+
+def find_folder(location: str) -> Checkpoints | None:
+    """If `location` is a run directory, or a folder of checkpoints."""
+    folder = open_folder(location)
+    names = folder.names()
+    if "run.json" in names and folder.is_local and (record := read_record(Path(str(folder)))):
+        return Checkpoints(open_folder(record.checkpoint_dir) if record.checkpoint_dir else folder / "checkpoints")
+    return Checkpoints(folder) if ".lineage" in names or any(map(SnapshotId.parse, names)) else None
+
+
+def folder_of_one(location: str) -> Folder | None:
+    """If `location` is a checkpoint, or the name of one."""
+    parent, name = split(location)
+    inside = (parent / name).names()
+    if FILE_NAME in inside or (inside and SnapshotId.parse(name)):
+        # A name is a link that may move, and all ranks must read the same files.
+        return open_folder(os.path.realpath(str(parent / name))) if parent.is_local else parent / name
+    beside = None if inside else find_folder(str(parent))
+    named = newest_by_name(beside.manifests()).get(name) if beside else None
+    return beside.root / named.id.name if beside and named else None
+
+
+def find_one(location: str) -> Checkpoint | None:
+    return Checkpoint.open(folder) if (folder := folder_of_one(location)) else None
+
+
+def find_good(location: str, emit: Emit) -> Checkpoint | None:
+    """The checkpoint that is named, or the newest in the folder that is. None if it is not perdure's at all."""
+    if checkpoints := find_folder(location):
+        if newest := checkpoints.newest_good(emit, advice=""):
+            return newest
+        raise UsageError(f"there is no checkpoint in {checkpoints.root}")
+    try:
+        if checkpoint := find_one(location):
+            checkpoint.verify()
+    except Damaged as fault:
+        raise UsageError(f"the checkpoint {location} is damaged: {fault}") from None
+    return checkpoint
+
+
+def resolve(start: Start, emit: Emit) -> Start:
+    location = os.fsdecode(start.location)
+    checkpoint = find_good(location, emit)
+    if not checkpoint and not foreign.exists(location):
+        raise UsageError(f"--resume-from: {location} does not exist")
+    absolute = os.fsencode(str(open_folder(location)))
+    return Start(absolute, start.weights_only, start.allow_pickle, checkpoint.source if checkpoint else None)
+
+
+def check_checkpoint_dir(run_dir: RunDir, checkpoints: Checkpoints) -> None:
+    """At a launch: find out now, and not at the first checkpoint, that the place is wrong."""
+    earlier = run_dir.earlier_checkpoints
+    if earlier and not checkpoints.history() and Checkpoints(open_folder(earlier)).history():
+        raise UsageError(
+            f"this run's checkpoints are in {earlier}, and {checkpoints.root} has none; "
+            "copy them there, or start a new run with --resume-from"
+        )
+    if run_dir.checkpoint_dir:
+        checkpoints.root.write(probe := f".probe-{secrets.token_hex(4)}", [])
+        checkpoints.root.remove(probe)
+
+
+def move_aside(location: str, label: str) -> None:
+    """For `--fresh`. Whatever else is in the folder stays."""
+    try:
+        checkpoints = Checkpoints(open_folder(location))
+        names = {name for manifest in checkpoints.manifests() for name in manifest.names}
+        for name in checkpoints.root.names():
+            if name == ".lineage" or SnapshotId.parse(name) or (name in names and checkpoints.root.is_local):
+                checkpoints.root.move(name, f"replaced/{label}")
+    except OSError as error:
+        raise UsageError(f"cannot move the old checkpoints aside: {error}") from None

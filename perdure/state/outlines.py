@@ -1,0 +1,46 @@
+"""A checkpoint as one flat dict, for those who read it without being the job that wrote it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from perdure.state.saved import SavedState
+from perdure.state.snapshot import Source
+from perdure.state.stored import StoredTensor
+
+OURS = "perdure/"  # what the keys of perdure's own records start with
+
+
+def tracked_objects(source: Source) -> dict[str, Any]:
+    """Rank 0's, by the names that they were tracked under, with a `StoredTensor` for each tensor."""
+    saved = SavedState(source, 0, torch.device("cpu"))
+    return {name: saved.outline(name) for name in saved if not name.startswith(OURS)}
+
+
+def module_names(source: Source) -> list[str]:
+    return list(SavedState(source, 0, torch.device("cpu")).outline(OURS + "modes"))
+
+
+def flatten(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """With dotted keys, by the rule of `torch.distributed.checkpoint`: a list of plain values is one value."""
+    if isinstance(value, Mapping) or (isinstance(value, list) and not _is_plain(value)):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from flatten(item, f"{path}.{key}" if path else str(key))
+    else:
+        yield path, value
+
+
+def materialized(value: Any) -> Any:
+    """`value` with its stored tensors read."""
+    if isinstance(value, StoredTensor):
+        return value.read()
+    if isinstance(value, dict):
+        return {key: materialized(item) for key, item in value.items()}
+    return type(value)(map(materialized, value)) if type(value) in (list, tuple) else value
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_plain, value))
+    return not isinstance(value, Mapping | StoredTensor | torch.Tensor)

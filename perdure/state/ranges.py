@@ -1,0 +1,73 @@
+"""Reading chosen ranges of a file, wherever it is."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+from perdure.state.snapshot import Descriptor
+
+_BLOCK = 1 << 22
+
+
+class Range(NamedTuple):
+    begin: int
+    end: int
+
+
+class Readable(Protocol):
+    def read_into(self, requests: Sequence[tuple[int, memoryview]]) -> None:
+        """Fill each buffer from its offset. Raises EOFError if the file is too short."""
+
+
+class LocalBytes:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def read_into(self, requests: Sequence[tuple[int, memoryview]]) -> None:
+        # Not through a mapping, whose first touch of each page would cost more than the copy.
+        for offset, buffer in requests:
+            while buffer:
+                if not (count := os.preadv(self._descriptor, [buffer], offset)):
+                    raise EOFError("the file ends too soon")
+                offset, buffer = offset + count, buffer[count:]
+
+
+class Fetched:
+    """A file on another machine. A restore reads its state twice, so what was fetched is kept."""
+
+    def __init__(self, fetch: Callable[[Sequence[Range]], int]) -> None:
+        """`fetch` gives a local file that holds the ranges one after another."""
+        self._fetch = fetch
+        self._kept: dict[Range, tuple[LocalBytes, int]] = {}
+
+    def read_into(self, requests: Sequence[tuple[int, memoryview]]) -> None:
+        ranges = [Range(offset, offset + len(buffer)) for offset, buffer in requests]
+        if missing := sorted(set(ranges) - self._kept.keys()):
+            file, position = LocalBytes(self._fetch(missing)), 0
+            for wanted in missing:
+                self._kept[wanted] = file, position
+                position += wanted.end - wanted.begin
+        for wanted, (_, buffer) in zip(ranges, requests, strict=True):
+            file, position = self._kept[wanted]
+            file.read_into([(position, buffer)])
+
+
+def read(file: Readable, offset: int, size: int) -> bytearray:
+    buffer = bytearray(size)
+    file.read_into([(offset, memoryview(buffer))])
+    return buffer
+
+
+def read_blocks(descriptor: int, offset: int = 0, end: int = sys.maxsize) -> Iterator[bytes]:
+    while offset < end and (block := os.pread(descriptor, min(_BLOCK, end - offset), offset)):
+        offset += len(block)
+        yield block
+
+
+def gathered(blocks: Iterable[bytes], descriptor: int | None = None) -> Descriptor:
+    """`blocks` in the file `descriptor`, or in a new one in memory."""
+    result = Descriptor(os.memfd_create("perdure-fetched") if descriptor is None else descriptor)
+    with open(result, "wb", closefd=False) as file:
+        file.writelines(blocks)
+    return result

@@ -1,0 +1,48 @@
+"""How a run's state is kept. The daemon has these from its flags, and a script without one from its environment."""
+
+import argparse
+import os
+from collections.abc import Callable
+from typing import Any, Self
+
+from perdure.cadence import Cadence, Interval, Retention, parse_count, parse_snapshot_every, parse_switch
+from perdure.errors import UsageError
+from perdure.events import printable
+from perdure.state.folders import open_folder
+from perdure.state.locations import Start
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "snapshot_every": parse_snapshot_every,
+    "checkpoint_every": Interval.parse,
+    "checkpoint_dir": str,
+    "keep_last": parse_count,
+    "keep_every": Interval.parse,
+    "resume_from": str,
+    "weights_only": parse_switch,
+    "allow_pickle": parse_switch,
+}
+
+
+class StateSettings:
+    def __init__(self, given: argparse.Namespace) -> None:
+        self.cadence = Cadence(given.snapshot_every, given.checkpoint_every or Cadence().checkpoint_every)
+        self.retention = Retention(given.keep_last or Retention().last, given.keep_every)
+        self.checkpoint_dir = str(open_folder(given.checkpoint_dir)) if given.checkpoint_dir else None
+        self.start = None
+        if given.resume_from:
+            self.start = Start(os.fsencode(given.resume_from), bool(given.weights_only), bool(given.allow_pickle))
+        elif given.weights_only or given.allow_pickle:
+            raise UsageError("--weights-only and --allow-pickle go with --resume-from")
+        if self.checkpoint_dir and printable(self.checkpoint_dir) != self.checkpoint_dir:
+            raise UsageError(f"--checkpoint-dir must be valid UTF-8, and {printable(self.checkpoint_dir)} is not")
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        given = argparse.Namespace()
+        for name, parse in _PARSERS.items():
+            variable = f"PERDURE_{name.upper()}"
+            try:
+                setattr(given, name, parse(text) if (text := os.environ.get(variable)) else None)
+            except ValueError as error:
+                raise UsageError(f"{variable}: {error}") from None
+        return cls(given)

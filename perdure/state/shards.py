@@ -1,0 +1,50 @@
+"""DTensors as plain tensors with a place. Nothing here imports DTensor for a script that has not."""
+
+import sys
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from perdure import torch_private
+from perdure.state.layout import Place
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_dtensor(tensor: Any) -> bool:
+    if type(tensor) in PLAIN:
+        return False
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_part(tensor: torch.Tensor) -> tuple[torch.Tensor, Place | None]:
+    """What this rank has of `tensor`. A rank outside its mesh has an empty tensor with no place."""
+    if not is_dtensor(tensor):
+        return tensor, None
+    sharded: Any = tensor
+    return torch_private.local_tensor(sharded), _place(sharded.shape, sharded.device_mesh, sharded.placements)
+
+
+def is_partial(tensor: Any) -> bool:
+    return any(placement.is_partial() for placement in tensor.placements)
+
+
+def empty_on(mesh: Any, shape: Sequence[int], dtype: torch.dtype, dims: Sequence[int | None] | None) -> torch.Tensor:
+    """A DTensor that is cut along `dims`, one for each dimension of `mesh`, or else is replicated."""
+    from torch.distributed import tensor
+
+    fitting = dims if dims and len(dims) == mesh.ndim else [None] * mesh.ndim
+    placements = [tensor.Replicate() if dim is None else tensor.Shard(dim) for dim in fitting]
+    return tensor.empty(torch.Size(shape), dtype=dtype, device_mesh=mesh, placements=placements)
+
+
+@lru_cache(maxsize=4096)
+def _place(shape: torch.Size, mesh: Any, placements: tuple[Any, ...]) -> Place | None:
+    if (coordinate := mesh.get_coordinate()) is None:
+        return None
+    dims = tuple(getattr(placement, "dim", None) for placement in placements)
+    spare = any(index and dim is None for index, dim in zip(coordinate, dims, strict=True))
+    return Place(tuple(shape), torch_private.shard_offsets(shape, mesh, placements), dims, spare)

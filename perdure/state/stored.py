@@ -1,0 +1,161 @@
+"""Tensors that lie in pieces in files, and reading just the part of one that a rank needs."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from perdure.errors import UsageError
+from perdure.state.header import read_header
+from perdure.state.ranges import Readable
+from perdure.state.shards import is_dtensor, local_part
+
+_STAGING_LIMIT = 1 << 28
+
+
+class Box(NamedTuple):
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @property
+    def volume(self) -> int:
+        return math.prod(self.sizes)
+
+    def holds(self, other: "Box") -> bool:
+        edges = zip(self.offsets, self.sizes, other.offsets, other.sizes, strict=True)
+        return all(ours <= theirs and theirs + their_size <= ours + size for ours, size, theirs, their_size in edges)
+
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.sizes == tensor.shape:
+            return tensor
+        return tensor[tuple(slice(offset, offset + size) for offset, size in zip(*self, strict=True))]
+
+
+class InFile(NamedTuple):
+    file: Readable
+    position: int
+
+
+Piece = InFile | Callable[[], torch.Tensor]
+
+
+@dataclass
+class StoredTensor:
+    key: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    pieces: dict[Box, Piece] = field(default_factory=dict)
+    dims: tuple[int | None, ...] | None = None  # along which it was sharded, for each dimension of its mesh
+    find_the_rest: Callable[[], None] | None = None  # adds to `pieces`
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "StoredTensor":
+        stored = cls("", tensor.dtype, tuple(tensor.shape))
+        stored.pieces[stored.box] = tensor.detach
+        return stored
+
+    @property
+    def box(self) -> Box:
+        return Box((0,) * len(self.shape), self.shape)
+
+    def read(self) -> torch.Tensor:
+        with Reading() as reading:
+            return reading.fill(torch.empty(self.shape, dtype=self.dtype, device="cpu"), self)
+
+
+def index_file(file: Readable, tensors: dict[str, StoredTensor], *, shards_only: bool = False) -> None:
+    """Add the pieces in a safetensors file to `tensors`. Of two that are alike, the first stays."""
+    for (key, dtype, shape, place), position, _ in read_header(file):
+        if place or not shards_only:
+            sizes = tuple(shape)
+            if key not in tensors:
+                whole, dims = (place.shape, place.dims) if place else (sizes, None)
+                tensors[key] = StoredTensor(key, dtype, whole, dims=dims)
+            box = Box(place.offsets if place else (0,) * len(sizes), sizes)
+            tensors[key].pieces.setdefault(box, InFile(file, position))
+
+
+class Reading:
+    """Reads are gathered and made together, since each trip to a peer or an object store is slow."""
+
+    def __init__(self) -> None:
+        self._requests: defaultdict[Readable, list[tuple[int, memoryview]]] = defaultdict(list)
+        self._staged: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._staged_size = 0
+
+    def __enter__(self) -> "Reading":
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if not error:
+            self._flush()
+
+    def fill(self, destination: torch.Tensor, stored: StoredTensor, box: Box | None = None) -> torch.Tensor:
+        """Returns `destination`, which has its local part of `stored`, or `box`, by the end of the `with` block."""
+        local, place = local_part(destination)
+        if local.is_meta or not local.numel() or (is_dtensor(destination) and not place):
+            return destination
+        wanted = Box(place.offsets, tuple(local.shape)) if place else box or stored.box
+        for its_box, within_piece, within_wanted in _overlaps(stored, wanted):
+            target, piece = within_wanted.of(local.detach()), stored.pieces[its_box]
+            if isinstance(piece, InFile):
+                self._request(target, piece, its_box, within_piece, stored.dtype)
+            else:
+                target.copy_(within_piece.of(piece()))
+        if self._staged_size > _STAGING_LIMIT:
+            self._flush()
+        return destination
+
+    def _request(self, target: torch.Tensor, piece: InFile, box: Box, wanted: Box, dtype: torch.dtype) -> None:
+        """Whole rows are read, for that is one range."""
+        rows = wanted.sizes[:1] + box.sizes[1:]
+        position = piece.position + sum(wanted.offsets[:1]) * math.prod(box.sizes[1:]) * dtype.itemsize
+        buffer = target
+        if not (target.is_cpu and target.shape == rows and target.dtype == dtype and target.is_contiguous()):
+            buffer = torch.empty(rows, dtype=dtype, device="cpu")
+            self._staged.append((target, Box((0, *wanted.offsets[1:])[: len(rows)], wanted.sizes).of(buffer)))
+            self._staged_size += buffer.nbytes
+        raw = buffer.as_strided((buffer.numel(),), (1,)).view(torch.uint8)
+        self._requests[piece.file].append((position, raw.numpy().data))
+
+    def _flush(self) -> None:
+        for file, requests in self._requests.items():
+            file.read_into(requests)
+        for target, source in self._staged:
+            target.copy_(source)
+        self._requests.clear()
+        self._staged, self._staged_size = [], 0
+
+
+def _overlaps(stored: StoredTensor, wanted: Box) -> Sequence[tuple[Box, Box, Box]]:
+    """Each piece that has some of `wanted`, with where that is in the piece and where in `wanted`."""
+    for last_try in (False, True):
+        inside = [box for box in stored.pieces if box.volume and wanted.holds(box)]
+        if sum(box.volume for box in inside) == wanted.volume:
+            return [(box, _relative(box, box), _relative(box, wanted)) for box in inside]
+        if not last_try and stored.find_the_rest:
+            stored.find_the_rest()
+    overlaps = list(_cut(stored, wanted))
+    if sum(part.volume for _, part, _ in overlaps) != wanted.volume:
+        raise UsageError(f"the saved state lacks some or all of {stored.key}")
+    return overlaps
+
+
+def _cut(stored: StoredTensor, wanted: Box) -> Iterator[tuple[Box, Box, Box]]:
+    # Imported only to reshard: it would treble the time of an ordinary recovery.
+    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
+    from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+    boxes = {box.offsets: box for box in stored.pieces if box.volume}
+    *chunks, mine = (ChunkStorageMetadata(*map(torch.Size, box)) for box in (*boxes.values(), wanted))
+    metadata = TensorStorageMetadata(TensorProperties(stored.dtype), torch.Size(stored.shape), chunks)
+    for item in create_read_items_for_chunk_list(stored.key, metadata, [mine]):
+        sizes, box = tuple(item.lengths), boxes[tuple(item.storage_index.offset or ())]
+        yield box, Box(tuple(item.storage_offsets), sizes), Box(tuple(item.dest_offsets), sizes)
+
+
+def _relative(box: Box, outer: Box) -> Box:
+    return Box(tuple(ours - theirs for ours, theirs in zip(box.offsets, outer.offsets, strict=True)), box.sizes)
