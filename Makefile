@@ -20,7 +20,7 @@ demo: setup
 
 # Without them, the tests that need them are skipped.
 servers:
-	-tests/support/unpack-servers.sh
+	tests/support/unpack-servers.sh
 
 test: setup servers
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal
@@ -35,3 +35,4 @@ bench: setup servers
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.host_loss
 	$(BIN)/python -m benchmarks.forming
+	$(BIN)/python -m benchmarks.snapshots

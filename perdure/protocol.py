@@ -8,8 +8,7 @@ from msgspec import Struct
 from perdure.cadence import Cadence
 from perdure.channel import Channel
 from perdure.events import Cause, Event
-from perdure.state.locations import Start
-from perdure.state.snapshot import Share, SnapshotId, Source
+from perdure.state.snapshot import Share, SnapshotId, Source, Start
 
 ADDRESS_VARIABLE = "PERDURE_WORKER_SOCKET"
 

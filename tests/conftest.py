@@ -1,4 +1,5 @@
 import json
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -11,6 +12,10 @@ from tests.support.cluster import Cluster  # noqa: E402
 from tests.support.etcd import Etcd  # noqa: E402
 from tests.support.forked import Forked  # noqa: E402
 from tests.support.launch import CLASSIFIER, Host  # noqa: E402
+from tests.support.minio import Minio  # noqa: E402
+
+# A shell ignores it in what it starts in the background, and every process here would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("perdure", deadline=None, derandomize=True, database=None)
 settings.load_profile("perdure")
@@ -28,6 +33,12 @@ def etcd(tmp_path_factory):
     """A function that starts an etcd."""
     with ExitStack() as started:
         yield lambda **options: started.enter_context(Etcd(tmp_path_factory.mktemp("etcd"), **options))
+
+
+@pytest.fixture
+def minio(tmp_path_factory):
+    with Minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
 
 
 @pytest.fixture

@@ -1,20 +1,56 @@
 import os
+import threading
 
 import pytest
 import torch
 
+from perdure.state.capture import Capturer
+from perdure.state.overlap import Overlap
+from perdure.state.snapshot import Descriptor, Slot
 from tests.support.launch import CLASSIFIER, Fault
+from tests.test_sharded_hosts import IMPORTS, SHARDED, restores, states
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def test_a_job_on_gpus_starts_warm_and_resumes_exactly(host):
+def gpus():
     ranks = min(3, torch.cuda.device_count())
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(ranks))))
-    env = {"CUDA_VISIBLE_DEVICES": visible, "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+    return ranks, {"CUDA_VISIBLE_DEVICES": visible, "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+
+
+def test_a_job_on_gpus_starts_warm_and_resumes_exactly(host):
+    ranks, env = gpus()
     host.run(CLASSIFIER, ranks=ranks, env=env)
     clean = host.digests()
 
     host.run("--fresh", CLASSIFIER, ranks=ranks, env=env, faults=[Fault("step", 3), Fault("validation", 14)])
     assert host.digests() == clean
     assert [event["warm"] for event in host.events("GenerationStarted")] == [True] * 3
+
+
+def test_fsdp2_over_nccl_resumes_exactly(host):
+    ranks, env = gpus()
+    env |= IMPORTS | {"STEPS": "6"}
+    host.run(SHARDED, ranks=ranks, env=env)
+    clean = states(host)[-1]
+    host.run("--fresh", SHARDED, ranks=ranks, env=env, faults=[Fault("step", 3)])
+    assert restores(host) == [ranks] and states(host)[-1] == clean
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])
+def test_a_slot_is_page_locked_and_has_the_weights_from_before_a_step_that_overlaps_its_copy(dtype):
+    device = torch.device("cuda", 0)
+    weight = torch.nn.Parameter(torch.ones(1 << 26, device=device).to(dtype))
+    slot = Slot(Descriptor(os.memfd_create("replicated")), Descriptor(os.memfd_create("own")))
+    capturer = Capturer([slot], 0, 1, device)
+    _, copies = capturer.arrange({"weight": weight}, {id(weight)}, 0).divided({id(weight)})
+    assert copies.targets[0].is_pinned()
+
+    overlap, landed = Overlap(device), threading.Event()
+    overlap.start(*copies, landed.set)
+    torch.optim.SGD([torch.nn.Parameter(torch.ones(1))]).step()
+    weight.detach().view(torch.uint8).zero_()
+    overlap.finish()
+    assert landed.is_set() and copies.targets[0].float().eq(1).all()
+    capturer.arrange({}, set(), 0)  # which unlocks the pages before they are unmapped

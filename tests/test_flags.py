@@ -50,7 +50,7 @@ def test_everything_after_the_script_is_the_scripts():
     [("500", (500, "steps")), ("30s", (30, "seconds")), ("1.5 h", (5400, "seconds")), ("2epochs", (2, "epochs"))],
 )
 def test_intervals(text, interval):
-    assert options(f"--checkpoint-every={text}", "train.py").cadence.checkpoint_every == Interval(*interval)
+    assert options(f"--checkpoint-every={text}", "train.py").state.cadence.checkpoint_every == Interval(*interval)
 
 
 @pytest.mark.parametrize(

@@ -214,7 +214,7 @@ def test_a_checkpoint_loads_into_the_model_however_it_is_wrapped(forked):
         result = forked.run(wrapping, form=form, total=total)
     assert result == forked.run(wrapping, run_dir="clean", form="plain", total=4)
 
-    keys = load_file(max(forked.run_dir.glob("checkpoints/step-*/replicated-00000.safetensors")))
+    keys = load_file(max(forked.run_dir.glob("checkpoints/step-*/replicated-00000-*")))
     assert {"model/module.weight", "model/head.weight"} <= keys.keys()
 
 
@@ -328,8 +328,8 @@ def test_a_changed_hyperparameter_is_pointed_out_and_the_saved_one_wins(forked):
 
 
 def racing_the_writer(job):
-    weights, released, copy = torch.zeros(1000), threading.Event(), checkpoints._copy
-    checkpoints._copy = lambda *arguments: released.wait() and copy(*arguments)
+    weights, released, copy = torch.zeros(1000), threading.Event(), checkpoints._store
+    checkpoints._store = lambda *arguments: released.wait() and copy(*arguments)
     job.track(weights=weights)
     for _ in job.steps(range(9)):
         weights += 1

@@ -60,11 +60,11 @@ def test_a_named_directory_keeps_its_run_and_says_what_has_changed(project):
 @pytest.mark.parametrize("where", ["run", "."])
 def test_fresh_moves_the_old_run_aside_and_deletes_nothing(project, where):
     old = RunDir(Path(where), launch())
-    old.checkpoints.mkdir()
-    (old.checkpoints / "weights").write_text("precious")
+    (old.path / "checkpoints").mkdir()
+    ((old.path / "checkpoints") / "weights").write_text("precious")
     old.close()
-    new = RunDir(Path(where), launch(), fresh=True)
-    assert new.run_id != old.run_id and not new.checkpoints.exists()
+    new = RunDir(Path(where), launch(), start_over=lambda label: None)
+    assert new.run_id != old.run_id and not (new.path / "checkpoints").exists()
     assert [path.read_text() for path in new.path.glob("replaced/*/checkpoints/weights")] == ["precious"]
     assert Path("train.py").exists()
 

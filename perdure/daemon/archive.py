@@ -11,9 +11,8 @@ from perdure.run_dir import RunDir
 from perdure.state import locations
 from perdure.state.checkpoints import Checkpoints
 from perdure.state.folders import open_folder
-from perdure.state.locations import Start
 from perdure.state.scribe import WRITE_TIMEOUT
-from perdure.state.snapshot import SnapshotId
+from perdure.state.snapshot import SnapshotId, Start
 
 Answer = TypeVar("Answer")
 
@@ -60,6 +59,8 @@ class RunArchive:
 
     def is_shared_with(self, hosts: Sequence[str]) -> bool:
         """Storage that shows not even this host's own mark is remote, or down, and gets the benefit of the doubt."""
+        if list(hosts) == [self._host]:
+            return True
         self.leave_mark()
         return not self._marks.is_local or not self._has_mark(self._host) or all(map(self._has_mark, hosts))
 

@@ -23,6 +23,7 @@ from perdure.monitoring import http
 from perdure.monitoring.monitor import monitoring
 from perdure.run_dir import RunDir
 from perdure.state import locations
+from perdure.state.snapshot import step_of
 
 _EXIT_CODES = {"finished": 0, "gave up": 1, "refused": 2}
 
@@ -43,7 +44,7 @@ def run(words: Sequence[str], server: ForkServer) -> int:
     journal = run_dir.journal(None if options.alone else options.host_id)
     notices: list[events.Event] = [events.Notice(events.printable(text)) for text in (advice, *run_dir.notices) if text]
     archive = RunArchive(run_dir, options.state.start, options.host_id, notices.append)
-    step = locations.step_of(archive.look_ahead()) if options.alone else None
+    step = step_of(archive.look_ahead()) if options.alone else None
     if not options.alone:
         archive.leave_mark()
     if options.why_cold:

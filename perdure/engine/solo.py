@@ -21,10 +21,9 @@ from perdure.state import locations
 from perdure.state.checkpoints import Checkpoints
 from perdure.state.folders import open_folder
 from perdure.state.keeper import Keeper
-from perdure.state.locations import Start
 from perdure.state.scribe import WRITE_TIMEOUT, Scribe
 from perdure.state.settings import StateSettings
-from perdure.state.snapshot import Part, Share, Slot, SnapshotId, Source
+from perdure.state.snapshot import Part, Share, Slot, SnapshotId, Source, Start, step_of
 
 _NOTHING_SAVED = "nothing is saved: use perdure run, PERDURE_RUN_DIR or init(run_dir=...)"
 
@@ -138,7 +137,7 @@ class SoloLink:
         except (UsageError, OSError) as refusal:
             return _Run(refusal=printable(str(refusal)))
         if run_dir := self._run_dir:
-            step = locations.step_of(run.own_past.id if run.own_past else run.start)
+            step = step_of(run.own_past.id if run.own_past else run.start)
             self._say(RunStarted(run.id, printable(str(run_dir.path)), self._group.size, step))
         for text in run_dir.notices if run_dir else [_NOTHING_SAVED]:
             self._say(Notice(text))

@@ -11,8 +11,8 @@ from perdure.errors import UsageError
 from perdure.events import Emit, Notice, printable
 from perdure.state import outlines
 from perdure.state.foreign import read_foreign
-from perdure.state.locations import Start
 from perdure.state.shards import is_dtensor
+from perdure.state.snapshot import Start
 from perdure.state.stored import Reading, StoredTensor
 
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}

@@ -122,7 +122,8 @@ class Checkpoints:
 
     def lost_names(self, newest: SnapshotId) -> dict[str, SnapshotId]:
         """Names that were last given to a checkpoint which a lost host never finished."""
-        manifests, lost = self.manifests(), {}
+        manifests = self.manifests()
+        lost: dict[str, SnapshotId] = {}
         given = {name: manifest.id for name, manifest in newest_by_name(manifests).items()}
         for id in sorted(set(self.lineage.kept(self._ids())) - {manifest.id for manifest in manifests}):
             folder = self.root / id.name

@@ -4,8 +4,6 @@ import os
 import secrets
 from pathlib import Path
 
-from msgspec import Struct
-
 from perdure.errors import Damaged, UsageError
 from perdure.events import Emit
 from perdure.run_dir import RunDir, read_record
@@ -14,27 +12,7 @@ from perdure.state.checkpoints import Checkpoints
 from perdure.state.folders import Folder, open_folder, split
 from perdure.state.manifest import FILE_NAME, Checkpoint
 from perdure.state.retention import newest_by_name
-from perdure.state.snapshot import SnapshotId, Source
-
-
-class Start(Struct, frozen=True):
-    """What a run with no state of its own begins from."""
-
-    location: bytes
-    weights_only: bool = False
-    allow_pickle: bool = False
-    source: Source | None = None  # once it is found to be one of perdure's
-
-    @property
-    def whole(self) -> Source | None:
-        return None if self.weights_only else self.source
-
-
-def step_of(past: SnapshotId | Start | None) -> int | None:
-    """The step that a run resumes at, or None if it is a new one."""
-    if isinstance(past, Start):
-        return past.whole.id.step if past.whole else None
-    return past.step if past else None
+from perdure.state.snapshot import SnapshotId, Start
 
 
 def find_folder(location: str) -> Checkpoints | None:

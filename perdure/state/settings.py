@@ -9,7 +9,7 @@ from perdure.cadence import Cadence, Interval, Retention, parse_count, parse_sna
 from perdure.errors import UsageError
 from perdure.events import printable
 from perdure.state.folders import open_folder
-from perdure.state.locations import Start
+from perdure.state.snapshot import Start
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "snapshot_every": parse_snapshot_every,

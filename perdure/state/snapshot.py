@@ -101,3 +101,23 @@ class Source(Struct, frozen=True):
     slices: int
     folder: bytes | None = None  # of a checkpoint
     files: list[str] = []  # the ranks' own, and then the slices
+
+
+class Start(Struct, frozen=True):
+    """What a run with no state of its own begins from."""
+
+    location: bytes
+    weights_only: bool = False
+    allow_pickle: bool = False
+    source: Source | None = None  # once it is found to be one of perdure's
+
+    @property
+    def whole(self) -> Source | None:
+        return None if self.weights_only else self.source
+
+
+def step_of(past: SnapshotId | Start | None) -> int | None:
+    """The step that a run resumes at, or None if it is a new one."""
+    if isinstance(past, Start):
+        return past.whole.id.step if past.whole else None
+    return past.step if past else None

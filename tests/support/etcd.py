@@ -1,6 +1,5 @@
 """Real etcd servers."""
 
-import os
 import secrets
 import shutil
 import socket
@@ -10,7 +9,7 @@ import grpc
 import trustme
 from pyetcd import etcdrpc
 
-from tests.support.launch import TESTS, unavailable, wait_for
+from tests.support.launch import find_server, wait_for
 
 
 def free_port():
@@ -37,9 +36,7 @@ class Certificates:
 
 class Etcd:
     def __init__(self, folder, members=1, address="127.0.0.1", tls=False, flags=(), wrapper=()):
-        self._program = shutil.which("etcd", path=f"{os.environ['PATH']}:{TESTS.parent}/.servers/usr/bin")
-        if not self._program:
-            unavailable("there is no etcd; `make servers` unpacks Debian's etcd-server")
+        self._program = find_server("etcd")
         self.addresses = [f"{address}:{free_port()}" for _ in range(members)]
         self.endpoint = ",".join(self.addresses)
         self.certificates = Certificates(folder) if tls else None

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import secrets
+import shutil
 import signal
 import subprocess
 import sys
@@ -36,6 +37,12 @@ class Fault:
 
 def unavailable(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def find_server(name):
+    unpacked = TESTS.parent / ".servers"
+    found = shutil.which(name, path=f"{os.environ['PATH']}:{unpacked}/usr/bin:{unpacked}/conda/bin")
+    return found or unavailable(f"there is no {name}, and `make servers` has not unpacked one")
 
 
 def wait_for(condition, timeout=PATIENCE):

@@ -11,8 +11,7 @@ from perdure.daemon.rendezvous.records import Card, Origin, Plan
 from perdure.daemon.rendezvous.view import View
 from perdure.errors import UsageError
 from perdure.events import WorkerFailed
-from perdure.state.locations import Start
-from perdure.state.snapshot import SnapshotId
+from perdure.state.snapshot import SnapshotId, Start
 
 
 class Archive(Protocol):

@@ -6,8 +6,7 @@ from msgspec import Struct
 
 from perdure.daemon.decisions import End, Ending, History
 from perdure.events import WorkerFailed
-from perdure.state.locations import Start, step_of
-from perdure.state.snapshot import Label, Part, SnapshotId
+from perdure.state.snapshot import Label, Part, SnapshotId, Start, step_of
 
 PROTOCOL = 1
 

@@ -1,0 +1,52 @@
+"""Sharded state under real daemons: restored from memory, and resharded from peers' memories."""
+
+import re
+import signal
+
+from tests.support.launch import SCRIPTS, TESTS, Fault
+
+SHARDED = SCRIPTS / "sharded.py"
+IMPORTS = {"PYTHONPATH": str(TESTS.parent)}
+
+
+def states(host):
+    return [line.split() for line in (host.folder / "states").read_text().splitlines()]
+
+
+def restores(host):
+    """The world size of each restore. Each must have brought back what was last trained at its step."""
+    trained, sizes = {}, []
+    for what, step, size, digest in states(host):
+        if what == "restored":
+            assert digest == trained[step], (step, size)
+            sizes.append(int(size))
+        trained[step] = digest
+    return sizes
+
+
+def test_shards_go_from_four_ranks_to_three_to_five_and_back_in_memory_with_the_storage_off(cluster, minio):
+    options = {"script": SHARDED, "env": IMPORTS | minio.env}
+    flags = "1:3", "--checkpoint-dir=s3://bucket/run"
+    lost = cluster.start(*flags, **options)
+    cluster.wait_for_training([lost])
+    stayer = cluster.start(*flags, ranks=3, **options)
+    cluster.wait_for_training([lost, stayer], 4)
+    assert re.search(r"^perdure_peer_copy_lag_steps \d\.0$", stayer.get("/metrics")[1], re.MULTILINE)
+    minio.kill()
+
+    lost.kill()
+    cluster.wait_for_training([stayer], 3)
+    joiner = cluster.start(*flags, ranks=2, **options)
+    cluster.wait_for_training([stayer, joiner], 5)
+    stayer.process.send_signal(signal.SIGTERM)
+    cluster.wait_for_training([joiner], 2)
+    assert restores(cluster.host) == [4, 3, 5, 2]
+    assert "storage" not in {event["tier"] for event in cluster.events("Resumed")}
+
+
+def test_zero_resumes_from_memory_as_if_nothing_had_happened(host):
+    env = IMPORTS | {"KIND": "zero", "STEPS": "6"}
+    host.run(SHARDED, env=env)
+    clean = states(host)[-1]
+    host.run("--fresh", SHARDED, env=env, faults=[Fault("step", 3, rank=1)])
+    assert restores(host) == [3] and states(host)[-1] == clean
