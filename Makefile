@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 # Without bytecode, every start of torch takes over twice as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup servers demo test lint bench
+.PHONY: setup servers demo test soak lint bench
 
 setup: $(INSTALLED)
 
@@ -23,7 +23,10 @@ servers:
 	tests/support/unpack-servers.sh
 
 test: setup servers
-	$(BIN)/pytest --numprocesses=2 --dist=worksteal
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m "not soak"
+
+soak: setup servers
+	$(BIN)/pytest -m soak
 
 lint: setup
 	$(BIN)/ruff format --check .

@@ -13,12 +13,14 @@ from benchmarks.harness import JOBS, PATIENCE, PERDURE, arena
 from tests.support.etcd import free_port
 
 # Parameters, and elements in each. AdamW keeps two more tensors like each parameter, and a count of steps.
-STATES = {"100 MB": (8, 1_041_667), "1 GB": (80, 1_041_667), "3,000 small tensors, 49 MB": (1000, 4096)}
+STATES = {"100 MB": (8, 1_041_667), "1 GB": (8, 10_416_667), "3,000 small tensors, 49 MB": (1000, 4096)}
 
 
 def measure(parameters: int, elements: int) -> dict[str, float]:
     with arena() as job:
-        launcher = job.launch([*PERDURE, JOBS / "copies.py", str(parameters), str(elements)], OMP_NUM_THREADS="1")
+        launcher = job.launch(
+            [*PERDURE, "--max-restarts=3", JOBS / "copies.py", str(parameters), str(elements)], OMP_NUM_THREADS="1"
+        )
         if launcher.wait(10 * PATIENCE):
             raise RuntimeError((job.folder / "output").read_text())
         samples = json.loads((job.folder / "samples").read_text())
@@ -31,7 +33,8 @@ def snapshot_memory(daemon: psutil.Process) -> int:
     for link in Path(f"/proc/{daemon.pid}/fd").iterdir():
         with suppress(FileNotFoundError):
             if "memfd:perdure" in str(link.readlink()):
-                sizes[(status := link.stat()).st_ino] = status.st_blocks * 512
+                status = link.stat()
+                sizes[status.st_ino] = status.st_blocks * 512
     return sum(sizes.values())
 
 
@@ -45,9 +48,7 @@ def memory_over_time() -> None:
             peaks[step // 250] = max(peaks[step // 250], snapshot_memory(daemon))
             time.sleep(0.005)
         own = int((job.folder / "size").read_text())
-    print(
-        "\nPeak snapshot memory over a host's state, in each 250 steps, under FSDP2 on two hosts (the limit is 4 + 2)"
-    )
+    print("\nPeak snapshot memory over a host's state, in each 250 steps, under FSDP2 on two hosts")
     print("  " + "  ".join(f"{peak / own:.2f}" for peak in peaks))
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
+import perdure
 from perdure import checkpoints_command
 from perdure.engine.weights import match_keys
 from perdure.errors import UsageError
@@ -29,12 +30,9 @@ def weights_of(model):
 def begin(job, kind="plain"):
     model, optimizer, _ = sharding.build(kind, job.world_size)
     job.track(model=model, optimizer=optimizer)
-    first = (
-        job.step,
-        weights_of(model),
-        [sharding.whole(state["exp_avg"]).tolist() for state in optimizer.state.values()],
-    )
-    for _ in job.steps([0], total=job.step + 1):
+    moments = [sharding.whole(state["exp_avg"]).tolist() for state in optimizer.state.values()]
+    first = job.step, weights_of(model), moments
+    for _ in job.steps(perdure.Loader(sharding.DATA, 20), total=job.step + 1):
         with torch.no_grad():
             next(model.parameters()).add_(1)
     return first

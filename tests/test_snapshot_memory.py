@@ -67,7 +67,7 @@ def overlapping(job, meddle=False):
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
     optimizer = torch.optim.AdamW(model.parameters())
     job.track(model=model, optimizer=optimizer)
-    for x in job.steps([torch.arange(8.0).view(4, 2)], total=4):
+    for x in job.steps([torch.arange(8.0).view(4, 2)] * 4, total=4):
         point("step", job.step)
         if meddle:
             model[0].weight.detach().mul_(0.9)

@@ -21,10 +21,12 @@ from perdure.state.excerpt import excerpt
 from perdure.state.folders import LocalFolder
 from perdure.state.layout import DTYPE_CODES, Chunk, Spec, slice_of
 from perdure.state.manifest import Manifest
+from perdure.state.recall import RecallingEncoder
 from perdure.state.retention import worth_keeping
 from perdure.state.saved import SavedState
 from perdure.state.scribe import Scribe
 from perdure.state.snapshot import Descriptor, Files, Label, Part, Slot, SnapshotId
+from perdure.state.values import Encoder
 from perdure.torch_private import copy_all
 from tests.support.launch import CLASSIFIER, TESTS
 
@@ -103,6 +105,20 @@ def test_nested_state_of_every_dtype_comes_back_whole_from_any_number_of_slices(
     checkpoint = store(root, state, replicated=common, ranks=ranks)
     assert {key: plain(load(checkpoint, key)) for key in state} == {key: plain(state[key]) for key in state}
     shutil.rmtree(root)
+
+
+@given(st.lists(st.tuples(st.integers(0, 40), scalars | tensors() | st.just("tie") | st.just("bump")), max_size=6))
+def test_a_large_dict_that_changes_between_snapshots_is_never_recalled_stale(changes):
+    large, first, memos = {index: torch.zeros(2) for index in range(40)}, {}, {}
+    for index, value in [(0, "bump"), (0, "bump"), *changes]:
+        if isinstance(value, str) and value == "tie":
+            first["tied"] = None if first.get("tied") is not None else large.get(index)
+        elif not (isinstance(value, str) and value == "bump"):
+            large[index] = value
+        state, recalling, afresh = {"first": first, "outer": {"large": large}}, RecallingEncoder(memos), Encoder()
+        assert recalling.text_of(state) == json.dumps({key: afresh.encode(item, key) for key, item in state.items()})
+        assert plain(recalling.tensors) == plain(afresh.tensors)
+        memos = recalling.memos
 
 
 @given(st.lists(st.tuples(st.integers(1, 50), st.integers(1, 5)), min_size=1, max_size=8), st.integers(1, 9))

@@ -37,7 +37,7 @@ optimizer = torch.optim.AdamW(model.parameters())
 job = perdure.init()
 with timed("restore" if job.resumed else "ignored"):  # to the first step, so both passes count
     job.track(model=model, optimizer=optimizer)
-    steps = iter(job.steps([None], total=STARTS * STEPS + 1))
+    steps = iter(job.steps(range(10**6), total=STARTS * STEPS + 1))
     next(steps)
 
 if not job.resumed:
@@ -59,6 +59,7 @@ for number in range(STEPS):
         next(steps)
 del buffers
 
+torch.Tensor.pin_memory = lambda tensor: tensor  # the staging cache insists on this, which needs a GPU
 state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
 for name, cached in (("dcp.async_save", False), ("dcp.async_save, cached", True)):
     writer = dcp.FileSystemWriter("dcp", cache_staged_state_dict=cached, sync_files=False)

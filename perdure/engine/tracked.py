@@ -168,7 +168,7 @@ class Tracked:
             if isinstance(adapter, adapters.Optimizer):
                 for parameter, state in adapter.target.state.items():
                     if id(parameter) in self._replicated:
-                        ids.update(id(value) for value in state.values() if isinstance(value, torch.Tensor))
+                        ids.update(map(id, state.values()))
         return ids
 
     def optimized_ids(self) -> set[int]:

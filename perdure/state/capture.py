@@ -1,6 +1,5 @@
 """Copying one rank's share of the state into a slot. This is the only work that stalls training."""
 
-import json
 import mmap
 import os
 import threading
@@ -15,8 +14,8 @@ import xxhash
 from perdure.errors import UsageError
 from perdure.state.layout import VALUES_KEY, Layout, Spec, slice_of
 from perdure.state.memory import free_memory
+from perdure.state.recall import Memo, RecallingEncoder
 from perdure.state.snapshot import Slot
-from perdure.state.values import Encoder
 
 _MIN_VALUES_ROOM = 4096
 
@@ -82,15 +81,32 @@ class _Plan:
         self._slice = index, count
         self._specs: list[Any] = []
         self.layout = Layout([])
+        self.keys: list[str] = []  # of its chunks
         self.digest = 0
+        self._cut: list[int] = []
+
+    def sources(self, tensors: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+        sources = list(map(tensors.__getitem__, self.keys))
+        for index in self._cut:
+            sources[index] = self.layout.chunks[index].of(tensors)
+        return sources
 
     def follow(self, tensors: Mapping[str, torch.Tensor], places: Mapping[str, Any]) -> None:
-        specs = [(key, tensor.dtype, tensor.shape, places.get(key)) for key, tensor in tensors.items()]
+        # In columns: a tuple for each tensor would keep the garbage collector busy.
+        values = tensors.values()
+        specs: list[Any] = [
+            [*tensors],
+            [t.dtype for t in values],
+            [t.shape for t in values],
+            [*map(places.get, tensors)],
+        ]
         if specs != self._specs:
             self._specs = specs
             # Sorted, because ranks may meet the same tensors in different orders.
-            ordered = sorted(Spec(*spec) for spec in specs)
+            ordered = sorted(Spec(*spec) for spec in zip(*specs, strict=True))
             self.layout = Layout(slice_of(ordered, *self._slice))
+            self.keys = [chunk.spec.key for chunk in self.layout.chunks]
+            self._cut = [index for index, chunk in enumerate(self.layout.chunks) if chunk.rows is not None]
             self.digest = xxhash.xxh32_intdigest(repr(ordered).encode())
 
 
@@ -117,6 +133,7 @@ class Capturer:
         """This rank copies the `index`th of `count` slices of the replicated state."""
         self._files = [[_MemoryFile(descriptor, device, count) for descriptor in slot] for slot in slots]
         self._plans = _Plan(index, count), _Plan()
+        self._memos: dict[str, Memo] = {}
         self._values_room = _MIN_VALUES_ROOM
         self._preparing: threading.Thread | None = None
         self._prepared: list[Layout] = []
@@ -130,8 +147,8 @@ class Capturer:
 
     def arrange(self, state: Mapping[str, Any], replicated: Collection[int], slot: int) -> Copies:
         """Lay `slot` out for `state`. `replicated` holds the ids of the tensors that all ranks have in common."""
-        encoder = Encoder()
-        text = json.dumps({key: encoder.encode(value, key) for key, value in state.items()}).encode()
+        encoder = RecallingEncoder(self._memos)
+        text, self._memos = encoder.text_of(state).encode(), encoder.memos
         common = {key: tensor for key, tensor in encoder.tensors.items() if id(tensor) in replicated}
         own = {key: tensor for key, tensor in encoder.tensors.items() if key not in common}
         # JSON may end in spaces, so the values get room to grow and the layout seldom changes.
@@ -150,8 +167,8 @@ class Capturer:
         self.setup_seconds = time.perf_counter() - setup_began
 
         for plan, tensors in zip(self._plans, (common, own), strict=True):
-            copies.sources.extend(chunk.of(tensors) for chunk in plan.layout.chunks)
-            copies.originals.extend(encoder.originals.get(chunk.spec.key) for chunk in plan.layout.chunks)
+            copies.sources.extend(plan.sources(tensors))
+            copies.originals.extend(map(encoder.originals.get, plan.keys))
         return copies
 
     def prepare(self, slots: Iterable[int]) -> None:

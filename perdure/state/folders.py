@@ -164,7 +164,9 @@ class RemoteFolder:
 
     def move(self, name: str, into: str) -> None:
         with self._explained():
-            self._fs.mv(self._at(name), self._at(f"{into}/{name}"), recursive=True)
+            for path in self._fs.find(self._at(name)):
+                self._fs.makedirs(parent := self._at(into) + path.removeprefix(self._path).rpartition("/")[0], True)
+                self._fs.mv(path, f"{parent}/{path.rpartition('/')[2]}")
 
     def link(self, name: str, target: str) -> None:
         return

@@ -132,6 +132,9 @@ class Reading:
 
 def _overlaps(stored: StoredTensor, wanted: Box) -> Sequence[tuple[Box, Box, Box]]:
     """Each piece that has some of `wanted`, with where that is in the piece and where in `wanted`."""
+    if wanted in stored.pieces:
+        whole = _relative(wanted, wanted) if any(wanted.offsets) else wanted
+        return [(wanted, whole, whole)]
     for last_try in (False, True):
         inside = [box for box in stored.pieces if box.volume and wanted.holds(box)]
         if sum(box.volume for box in inside) == wanted.volume:

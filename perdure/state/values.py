@@ -42,7 +42,7 @@ class Encoder:
         self.places: dict[str, Place] = {}  # of those that other ranks may need
         self.originals: dict[str, torch.Tensor] = {}
         self.sharded = False
-        self._keys: dict[int, str] = {}
+        self.keys_by_id: dict[int, str] = {}
 
     def encode(self, value: Any, key: str, depth: int = 0) -> Any:
         kind = type(value)
@@ -110,7 +110,7 @@ class Encoder:
         raise _refusal(key, f"a {kind.__qualname__} could not be loaded again without running code")
 
     def _tensor(self, tensor: torch.Tensor, key: str) -> Any:
-        if id(tensor) not in self._keys:  # tied tensors are stored once
+        if id(tensor) not in self.keys_by_id:  # tied tensors are stored once
             if shards.is_dtensor(tensor) and (shards.is_partial(tensor) or tensor.dtype not in DTYPE_CODES):
                 raise _refusal(key, f"a DTensor must be sharded or replicated, and not of {torch.complex128}")
             local, place = shards.local_part(tensor)
@@ -129,13 +129,13 @@ class Encoder:
             while key in self.originals:
                 key += "'"
             self.originals[key] = tensor
-            self._keys[id(tensor)] = key
+            self.keys_by_id[id(tensor)] = key
             self.sharded |= local is not tensor
             if place:
                 self.places[key] = place
             if place or local is tensor:
                 self.tensors[key] = local
-        return {"tensor" if tensor.is_cpu else "device_tensor": self._keys[id(tensor)]}
+        return {"tensor" if tensor.is_cpu else "device_tensor": self.keys_by_id[id(tensor)]}
 
     def _array(self, value: Any, key: str) -> Any:
         is_subclass = isinstance(value, np.ndarray) and type(value) is not np.ndarray  # its mask, say, would be lost

@@ -22,10 +22,11 @@ class Net(nn.Module):
         self.embed, self.up, self.down = nn.Embedding(7, 6), nn.Linear(6, 8), nn.Linear(8, 6)
         self.gate, self.head = nn.Linear(6, 2), nn.Linear(6, 7, bias=False)
         self.head.weight = self.embed.weight
+        self.drop = nn.Dropout(0.1)
 
     def forward(self, tokens):
         x = self.down(self.up(self.embed(tokens)).relu())
-        return self.head(nn.functional.dropout(x, 0.1) * self.gate(x).sum(-1, keepdim=True))
+        return self.head(self.drop(x) * self.gate(x).sum(-1, keepdim=True))
 
 
 def build(kind, ranks, device="cpu"):
@@ -45,6 +46,7 @@ def build(kind, ranks, device="cpu"):
             mesh = init_device_mesh(device, (ranks // 2, 2), mesh_dim_names=("data", "tensor"))
             parallelize_module(model, mesh["tensor"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
             fully_shard(model, mesh=mesh["data"])
+            model.drop.p = 0  # ranks that share a batch would have to share their random numbers too
             group = mesh["data"].get_group()
     if kind == "zero":
         return model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01), group
