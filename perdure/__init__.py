@@ -7,13 +7,15 @@ if TYPE_CHECKING:
     from perdure.engine.job import Job, init
     from perdure.engine.loader import Loader
     from perdure.engine.tracked import PerRank
+    from perdure.errors import Fatal
     from perdure.state.dcp import CheckpointReader
 
-__all__ = ["CheckpointReader", "Job", "Loader", "PerRank", "init"]
+__all__ = ["CheckpointReader", "Fatal", "Job", "Loader", "PerRank", "init"]
 
 # Importing perdure must not import torch: the command and the fork server both start without it.
 _MODULES = {
     "CheckpointReader": "state.dcp",
+    "Fatal": "errors",
     "Job": "engine.job",
     "Loader": "engine.loader",
     "PerRank": "engine.tracked",

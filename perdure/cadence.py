@@ -38,6 +38,12 @@ def parse_count(text: str) -> int:
     return int(text)
 
 
+def parse_seconds(text: str) -> float:
+    if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([smh]?)", text.strip().lower())):
+        raise ValueError(f"{text!r} is not a number of seconds, or a time such as 30s, 5m or 1h")
+    return float(match[1]) * _SECONDS[match[2] or "s"]
+
+
 def parse_switch(text: str) -> bool:
     if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
         raise ValueError(f"{text!r} is neither true nor false")

@@ -11,9 +11,11 @@ from perdure.errors import UsageError, did_you_mean
 
 _HELP = """\
 usage: perdure run [flags] script.py [arguments]
+       perdure drill [flags] script.py [arguments]
        perdure checkpoints list|verify|export ...
 
 `run` runs a PyTorch training script as torchrun does, and keeps it alive.
+`drill` shows whether a script resumes exactly.
 Each command has its own --help; `perdure --version` gives the version."""
 
 
@@ -32,6 +34,10 @@ def _dispatch(command: str = "", *words: str) -> int:
     match command:
         case "run":
             return _run(words)
+        case "drill":
+            from perdure.drill import command as drill
+
+            return drill.main(words)
         case "checkpoints":
             from perdure import checkpoints_command
 
@@ -43,7 +49,8 @@ def _dispatch(command: str = "", *words: str) -> int:
         case _:
             problem = f"unknown command {command!r}" if command else "no command given"
             raise UsageError(
-                problem + (did_you_mean(command, ["run", "checkpoints"]) or "; try perdure run [flags] script.py")
+                problem
+                + (did_you_mean(command, ["run", "drill", "checkpoints"]) or "; try perdure run [flags] script.py")
             )
     return 0
 

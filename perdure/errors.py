@@ -8,6 +8,10 @@ class UsageError(Exception):
     """Input that no restart can mend. The command prints it as one line and exits with 2."""
 
 
+class Fatal(Exception):
+    """Raise it, or a subclass, for an error that is not worth retrying. The job saves and gives up."""
+
+
 class Damaged(Exception):
     """A stored file is not as it was written."""
 

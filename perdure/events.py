@@ -10,7 +10,21 @@ from typing import Literal
 from msgspec import Struct, field
 
 Tier = Literal["memory", "peers", "storage"]
-Cause = Literal["signal", "exception", "exit", "connection", "refusal", "debugger", "host"]
+Cause = Literal[
+    "signal",
+    "exception",
+    "exit",
+    "connection",
+    "refusal",
+    "debugger",
+    "host",
+    "hang",
+    "numbers",
+    "corruption",
+    "memory",
+    "fatal",
+]
+Stage = Literal["data", "forward", "backward", "optimizer", "waiting", "other"]
 Outcome = Literal["finished", "stopped", "gave up", "refused"]
 
 
@@ -65,6 +79,25 @@ class Progressed(_Event, frozen=True):
 
 class LoopEnded(_Event, frozen=True):
     name: str
+
+
+class PhaseChanged(_Event, frozen=True):
+    phase: str | None
+
+
+class StepTimes(_Event, frozen=True):
+    """For each of this host's ranks, the seconds of a usual step that go to each stage."""
+
+    ranks: dict[int, dict[Stage, float]]
+
+
+class Straggling(_Event, frozen=True):
+    rank: int
+    host: str
+    slow: bool  # False once it keeps up again
+    excess_seconds: float
+    step_seconds: float
+    stage: Stage  # in which it spends the most
 
 
 class SnapshotTaken(_Event, frozen=True):
@@ -150,6 +183,9 @@ Event = (
     | LoopStarted
     | Progressed
     | LoopEnded
+    | PhaseChanged
+    | StepTimes
+    | Straggling
     | SnapshotTaken
     | SnapshotSkipped
     | SnapshotCopied

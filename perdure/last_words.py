@@ -11,11 +11,10 @@ from functools import cache, wraps
 from types import TracebackType
 from typing import Any
 
-from perdure.errors import UsageError
+from perdure.errors import Fatal, UsageError
 from perdure.events import Cause, printable
 from perdure.protocol import Crashed, Debugging, ToDaemon, connect_to_daemon
-
-REDIRECTED_VARIABLE = "PERDURE_STDERR_REDIRECTED"
+from perdure.variables import REDIRECTED_VARIABLE
 
 _ACKNOWLEDGEMENT_TIMEOUT = 5.0
 _LOST_PEER = re.compile(
@@ -49,6 +48,11 @@ def install() -> None:
 
     script_has_hook = show is not sys.__excepthook__
     sys.excepthook = report
+    report_debuggers()
+
+
+@cache
+def report_debuggers() -> None:
     _after_debugger("reset", lambda _: Debugging(active=True))
     _after_debugger("set_continue", lambda debugger: Debugging(active=bool(debugger.breaks)))
     _after_debugger("set_quit", lambda _: Crashed("debugger", "the debugger was quit", ""))
@@ -60,7 +64,7 @@ def describe(error: BaseException) -> Crashed:
     summary = traceback.format_exception_only(error)[0].strip().partition("\n")[0]
     if isinstance(error, SyntaxError):  # its first line is the place, not the error
         summary = f"{type(error).__name__}: {error}"
-    cause: Cause = "connection" if _lost_a_peer(error) else "exception"
+    cause: Cause = "fatal" if isinstance(error, Fatal) else "connection" if _lost_a_peer(error) else "exception"
     return Crashed(cause, printable(summary), printable("".join(traceback.format_exception(error))))
 
 

@@ -1,16 +1,23 @@
 """What a worker and its daemon say to each other."""
 
 import os
+import signal
 import socket
+import struct
 
 from msgspec import Struct
 
 from perdure.cadence import Cadence
 from perdure.channel import Channel
-from perdure.events import Cause, Event
+from perdure.events import Cause, Event, Stage
+from perdure.findings import Checks, Finding
 from perdure.state.snapshot import Share, SnapshotId, Source, Start
+from perdure.variables import ADDRESS_VARIABLE
 
-ADDRESS_VARIABLE = "PERDURE_WORKER_SOCKET"
+PULSE = 0.25  # seconds between a probe's pulses
+STACK_SIGNAL = signal.SIGRTMIN + 11  # scripts and schedulers have their own uses for the named ones
+
+_CREDENTIALS = struct.Struct("iII")
 
 
 class _Message(Struct, frozen=True, tag=True):
@@ -37,6 +44,8 @@ class Welcome(_Message, frozen=True):
     restored_slot: int | None = None  # where the source lies, if in one of this rank's slots
     has_peers: bool = False
     start: Start | None = None  # weights to begin with, if there is no source
+    checks: Checks = Checks()
+    watched: bool = False  # for hangs
 
 
 class Refused(_Message, frozen=True):
@@ -86,13 +95,20 @@ class Released(_Message, frozen=True):
 
 
 class Copy(_Message, frozen=True):
-    """The rank keeps this snapshot as the next anchor, and waits to hear that a peer has it."""
+    """The rank keeps this snapshot as the next anchor, and waits to hear that it is sound and that any peer has it."""
 
     id: SnapshotId
 
 
 class Copied(_Message, frozen=True):
-    pass
+    rest: float  # seconds to let pass before the next `Copy`
+
+
+class Tainted(_Message, frozen=True):
+    """The answer to `Copy` if this rank's share has weights that are not finite."""
+
+    step: int
+    key: str
 
 
 class NameNewest(_Message, frozen=True):
@@ -118,6 +134,7 @@ class Crashed(_Message, frozen=True):
     cause: Cause
     error: str
     traceback: str
+    finding: Finding | None = None
 
 
 class Debugging(_Message, frozen=True):
@@ -132,8 +149,41 @@ class Unfit(_Message, frozen=True):
     variables: dict[str, str | None] = {}
 
 
-ToDaemon = Hello | Published | Borrow | Overwriting | Stored | Copy | NameNewest | Stopped | Crashed | Debugging | Unfit
-ToWorker = Welcome | Refused | Lent | Backlog | Released | Copied | Stop
+class Attached(_Message, frozen=True):
+    """A probe's first word. It carries the file to which its process writes its stacks on `STACK_SIGNAL`."""
+
+
+class Phase(Struct, frozen=True):
+    number: int
+    name: str
+    timeout: float | None
+    may_block: bool
+
+
+class Standing(_Message, frozen=True):
+    uses_job: bool = False
+    has_stepped: bool = False
+    phases: list[Phase] = []  # outermost first
+
+
+class Pulse(_Message, frozen=True):
+    """What the main thread has done since the last."""
+
+    moved: bool
+    advanced: bool  # no step has been dragging on
+    collectives: dict[str, int]
+    times: dict[Stage, float] | None
+
+
+class Stepped(_Message, frozen=True):
+    """From a script that does not use perdure, whose optimizer has made so many steps."""
+
+    step: int
+
+
+_FromEngine = Hello | Published | Borrow | Overwriting | Stored | Copy | NameNewest | Stopped
+ToDaemon = _FromEngine | Crashed | Debugging | Unfit | Attached | Standing | Pulse | Stepped
+ToWorker = Welcome | Refused | Lent | Backlog | Released | Copied | Tainted | Stop
 
 
 def connect_to_daemon() -> Channel[ToWorker]:
@@ -141,3 +191,14 @@ def connect_to_daemon() -> Channel[ToWorker]:
     connection = socket.socket(socket.AF_UNIX)
     connection.connect("\0" + os.environ[ADDRESS_VARIABLE])
     return Channel(connection, ToWorker)
+
+
+def caller_of(connection: socket.socket) -> tuple[int, int]:
+    """The process and the user at the other end."""
+    pid, user, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    return pid, user
+
+
+def daemon_pid() -> int:
+    with connect_to_daemon().connection as connection:
+        return caller_of(connection)[0]

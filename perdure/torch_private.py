@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -109,6 +110,16 @@ def _set_gradients(parameters: Sequence[torch.Tensor], gradients: Sequence[torch
 
 def parameters_ddp_ignores(ddp: DistributedDataParallel) -> list[nn.Parameter]:
     return [p for name, p in ddp.module.named_parameters() if name in ddp.parameters_to_ignore]
+
+
+def collectives_begun() -> dict[str, int]:
+    """How many this rank has begun in each process group, by the group's name."""
+    counts: dict[str, int] = {}
+    groups: dict[Any, Any] = torch.distributed.distributed_c10d._world.pg_names
+    for group, name in list(groups.items()):
+        with suppress(RuntimeError):  # not every backend counts
+            counts[name] = group._get_sequence_number_for_group()
+    return counts
 
 
 def numa_cpus(local_rank: int, options: Any) -> list[int]:

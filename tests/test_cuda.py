@@ -4,10 +4,11 @@ import threading
 import pytest
 import torch
 
+from perdure.faults import Fault
 from perdure.state.capture import Capturer
 from perdure.state.overlap import Overlap
 from perdure.state.snapshot import Descriptor, Slot
-from tests.support.launch import CLASSIFIER, Fault
+from tests.support.launch import CLASSIFIER
 from tests.test_sharded_hosts import IMPORTS, SHARDED, restores, states
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -35,7 +35,7 @@ def test_flags_beat_the_environment_which_beats_the_file(folder, monkeypatch):
     monkeypatch.setenv("PERDURE_FRESH", "0")
     monkeypatch.setenv("PET_STANDALONE", "")
     chosen = options("--config", "job.yaml", "--nproc_per_node", "1", "train.py")
-    assert (chosen.ranks, chosen.max_restarts, chosen.http_port, chosen.fresh) == (1, 3, 2, False)
+    assert (chosen.ranks, chosen.policy.max_restarts, chosen.http_port, chosen.fresh) == (1, 3, 2, False)
 
 
 def test_everything_after_the_script_is_the_scripts():

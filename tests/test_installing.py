@@ -8,7 +8,8 @@ import venv
 
 import pytest
 
-from tests.support.launch import CLASSIFIER, TESTS, Fault
+from perdure.faults import Fault
+from tests.support.launch import CLASSIFIER, TESTS
 
 
 def call(*command, **options):

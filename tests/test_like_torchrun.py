@@ -5,7 +5,8 @@ import signal
 import socket
 import sys
 
-from tests.support.launch import CLASSIFIER, PERDURE, TORCHRUN, Fault
+from perdure.faults import Fault
+from tests.support.launch import CLASSIFIER, PERDURE, TORCHRUN
 
 ECHO = """
     import json, os, sys

@@ -3,11 +3,12 @@
 import re
 import signal
 
+from perdure.faults import Fault
 from perdure.state.checkpoints import Checkpoints
 from perdure.state.folders import open_folder
 from perdure.state.snapshot import SnapshotId
 from tests.support.cluster import Cluster, failures_told_by
-from tests.support.launch import CLASSIFIER, Fault
+from tests.support.launch import CLASSIFIER
 from tests.support.network import Network
 
 

@@ -10,11 +10,12 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from perdure import events
+from perdure.faults import Fault
 from perdure.monitoring import http
 from perdure.monitoring.journal import Journal
 from perdure.monitoring.progress import MAX_VALUES, Progress
 from perdure.monitoring.terminal import Terminal
-from tests.support.launch import CLASSIFIER, Fault
+from tests.support.launch import CLASSIFIER
 
 AWKWARD = 'a "b"\n\\c\x1b[2J'
 

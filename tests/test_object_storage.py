@@ -7,10 +7,11 @@ import threading
 
 from perdure.cadence import Retention
 from perdure.events import CheckpointFailed, CheckpointSkipped, StorageRecovered
+from perdure.faults import Fault
 from perdure.state import folders
 from perdure.state.scribe import Scribe
 from perdure.state.snapshot import Part, SnapshotId
-from tests.support.launch import CLASSIFIER, PERDURE, Fault, wait_for
+from tests.support.launch import CLASSIFIER, PERDURE, wait_for
 from tests.test_storage import capture, checkpoints_in
 
 IN_S3 = "--checkpoint-dir=s3://bucket/run"

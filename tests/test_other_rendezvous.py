@@ -2,9 +2,10 @@
 
 import re
 
+from perdure.faults import Fault
 from tests.support.cluster import Cluster
 from tests.support.etcd import free_port
-from tests.support.launch import CLASSIFIER, TORCHRUN, Fault
+from tests.support.launch import CLASSIFIER, TORCHRUN
 
 
 def test_c10d_shrinks_and_outlives_the_host_that_keeps_the_board_if_another_can_take_its_address(host):

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 import pytest
 from msgspec.structs import replace
 
-from perdure.daemon.decisions import Ending
+from perdure.daemon.decisions import Ending, Policy
 from perdure.daemon.rendezvous import origins
 from perdure.daemon.rendezvous.handler import NoArchive
-from perdure.daemon.rendezvous.planning import next_plan, verdict
+from perdure.daemon.rendezvous.judging import verdict
+from perdure.daemon.rendezvous.planning import next_plan
 from perdure.daemon.rendezvous.records import PROTOCOL, Card, Duty, Holding, Member, Plan, Ready, Report, Terms
 from perdure.daemon.rendezvous.view import View
 from perdure.protocol import Crashed
@@ -110,7 +111,7 @@ class World:
         elif not host.me.ready:
             host.update(ready=Ready(host.holdings, 0))
         elif next(iter(view.ready), None) == id and not host.unsent and view.is_due(last_call_over=True):
-            host.unsent.append((plan, next_plan(view, NoArchive("run"), 1000)))
+            host.unsent.append((plan, next_plan(view, NoArchive("run"), Policy(1000))))
         return None
 
     def adopt(self, host, plan):
@@ -189,7 +190,7 @@ def test_a_replacement_takes_the_lost_hosts_place():
 def test_a_newcomer_waits_a_snapshot_if_it_would_need_a_rank_that_was_lost():
     held = [Holding(Label(SnapshotId(0, 9, 9), 3), True, [0, 1])]
     paused = {"report": Report("dismissed"), "ready": Ready(held, 0)}
-    plan = next_plan(view_of("ab", a=paused, b=paused, new={"ready": Ready([], 0)}), NoArchive("run"), None)
+    plan = next_plan(view_of("ab", a=paused, b=paused, new={"ready": Ready([], 0)}), NoArchive("run"), Policy())
     assert ([seat.id for seat in plan.seats], plan.step) == (["a", "b"], 9)
 
 
@@ -200,7 +201,7 @@ def test_a_new_group_waits_for_a_host_that_is_still_writing_its_last_checkpoint(
 
 def test_a_spare_knows_that_the_job_finished_while_the_board_was_away():
     view = view_of("ab", spare={"losses": {"a": "finished", "b": "absent"}, "ready": Ready([], 0)})
-    assert view.is_due(last_call_over=False) and next_plan(view, NoArchive("run"), None).end.outcome == "finished"
+    assert view.is_due(last_call_over=False) and next_plan(view, NoArchive("run"), Policy()).end.outcome == "finished"
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@
 import signal
 from collections import Counter
 
-from tests.support.launch import CLASSIFIER, Fault
+from perdure.faults import Fault
+from tests.support.launch import CLASSIFIER
 
 WITH_LOADER_WORKERS = {"LOADER_WORKERS": "2"}
 

@@ -13,8 +13,9 @@ import perdure
 from perdure import checkpoints_command
 from perdure.engine.weights import match_keys
 from perdure.errors import UsageError
+from perdure.faults import Fault
 from tests.support import sharding
-from tests.support.launch import CLASSIFIER, Fault
+from tests.support.launch import CLASSIFIER
 from tests.test_sharded import train
 
 

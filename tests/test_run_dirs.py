@@ -8,8 +8,9 @@ import pytest
 
 from perdure.daemon.default_run_dir import default_run_dir
 from perdure.errors import UsageError
+from perdure.faults import Fault
 from perdure.run_dir import Launch, RunDir
-from tests.support.launch import CLASSIFIER, Fault
+from tests.support.launch import CLASSIFIER
 
 
 @pytest.fixture

@@ -3,7 +3,8 @@
 import re
 import signal
 
-from tests.support.launch import SCRIPTS, TESTS, Fault
+from perdure.faults import Fault
+from tests.support.launch import SCRIPTS, TESTS
 
 SHARDED = SCRIPTS / "sharded.py"
 IMPORTS = {"PYTHONPATH": str(TESTS.parent)}

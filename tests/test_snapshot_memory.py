@@ -9,10 +9,11 @@ import torch
 
 from perdure.engine import boundaries
 from perdure.errors import UsageError
+from perdure.faults import Fault
 from perdure.state import capture
 from perdure.state.overlap import Overlap
 from tests.support.forked import bits, point
-from tests.support.launch import CLASSIFIER, Fault
+from tests.support.launch import CLASSIFIER
 
 
 def short_of_memory(job, how):

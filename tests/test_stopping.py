@@ -7,7 +7,8 @@ import sys
 import psutil
 import pytest
 
-from tests.support.launch import CLASSIFIER, Fault, wait_for
+from perdure.faults import Fault
+from tests.support.launch import CLASSIFIER, wait_for
 
 A_MOMENT = 4  # seconds; less than the five after which a loader worker would notice by itself
 

@@ -38,6 +38,8 @@ class Announcer:
             self.last_failure, self._unanswered = plan.failure, plan
             self._failed_at = self._failed_at or self._noticed
             self._emit(plan.failure)
+        if plan.remedy:
+            self._emit(events.Notice(plan.remedy))
         self._noticed = None
         if not plan.running:
             return

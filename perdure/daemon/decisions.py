@@ -5,12 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from perdure.events import Cause, Outcome
+from perdure.findings import Checks, Finding
 from perdure.monitoring.narrator import plural
 from perdure.protocol import Crashed
 
 PATIENCE = 3
+
+_SKIPS_REMEMBERED = 100
+
+
+class Policy(Struct, frozen=True):
+    max_restarts: int | None = None
+    exclude_after: int = PATIENCE  # 0 for never
+    checks: Checks = Checks()
 
 
 class Ending(Struct, frozen=True):
@@ -20,6 +30,7 @@ class Ending(Struct, frozen=True):
     time: float
     exit_code: int | None  # None if it has reported a crash and is still on its way out
     crash: Crashed | None = None
+    out_of_memory: bool = False  # the kernel has just killed something on its host
 
 
 @dataclass(frozen=True)
@@ -30,15 +41,20 @@ class Failure:
     detail: str = ""
     traceback: str = ""
     bystanders: int = 0
+    others: int = 0  # ranks that failed later, in some other way
+    finding: Finding | None = None
 
     def summary(self, host: str, step: int | None) -> str:
         who = f"{host}, the host of rank {self.rank}," if self.cause == "host" else f"rank {self.rank} on {host}"
+        step = self.finding.step if self.finding else step
         text = f"{who} {self.what}" + (f" at step {step:,}" if step is not None else "")
         if self.detail:
-            text += f": {self.detail[:300]}"
+            text += f": {self.detail[: 2000 if self.finding else 300]}"
         if self.bystanders:
             their = "its" if self.bystanders == 1 else "their"
             text += f"; {plural(self.bystanders, 'other rank')} lost {their} connection to it"
+        if self.others:
+            text += f"; {plural(self.others, 'other rank')} failed after it"
         return text
 
 
@@ -53,18 +69,29 @@ def first_cause(endings: Sequence[Ending]) -> Failure:
     others = [ending for ending in in_order if not is_consequence(ending)]
     failed = [ending for ending in others if ending.crash or ending.exit_code]
     culprit = (failed or others or bystanders)[0]
-    rank, count = culprit.rank, sum(ending is not culprit for ending in bystanders)
-    if crash := culprit.crash:
-        if crash.cause in ("refusal", "debugger"):
-            return Failure(rank, crash.cause, "stopped", crash.error)
-        if crash.cause == "signal":
-            return Failure(rank, crash.cause, crash.error, bystanders=count)
+    crash = culprit.crash
+    if crash and (finding := crash.finding):  # all ranks report it
+        return Failure(finding.rank, finding.cause, finding.what, finding.details, finding=finding)
+    if crash and crash.cause in ("refusal", "debugger"):
+        return Failure(culprit.rank, crash.cause, "stopped", crash.error)
+    lost_it = sum(ending is not culprit for ending in bystanders)
+    return Failure(culprit.rank, *_described(culprit), bystanders=lost_it, others=len(failed[1:]))
+
+
+def _described(ending: Ending) -> tuple[Cause, str, str, str]:
+    crash, code = ending.crash, ending.exit_code or 0
+    if crash and crash.cause == "signal":
+        return crash.cause, crash.error, "", ""
+    if crash and ending.out_of_memory and "DataLoader worker" in crash.error:
+        return "memory", "had a loader worker killed for want of memory", "", crash.traceback
+    if crash:
         kind, _, message = crash.error.partition(": ")
-        return Failure(rank, crash.cause, f"raised {kind}", message, crash.traceback, count)
-    if (code := culprit.exit_code or 0) < 0:
-        hint = " (out of memory?)" if -code == signal.SIGKILL else ""
-        return Failure(rank, "signal", f"was killed by {signal_name(-code)}{hint}", bystanders=count)
-    return Failure(rank, "exit", f"exited {f'with code {code}' if code else 'early'}", bystanders=count)
+        return crash.cause, f"raised {kind}", message, crash.traceback
+    if ending.out_of_memory and code in (-signal.SIGKILL, 128 + signal.SIGKILL):  # as a shell passes it on
+        return "memory", "ran out of memory and was killed", "", ""
+    if code < 0:  # a killer in user space leaves no count
+        return "signal", f"was killed by {signal_name(-code)}{' (out of memory?)' * (-code == signal.SIGKILL)}", "", ""
+    return "exit", f"exited {f'with code {code}' if code else 'early'}", "", ""
 
 
 def signal_name(number: int) -> str:
@@ -75,12 +102,26 @@ class History(Struct, frozen=True):
     restarts: int = 0
     failures_without_progress: int = 0
     step: int = 0  # of the newest snapshot at the last failure
+    blamed: str | None = None  # the host that alone was the cause of the last failures
+    blamed_times: int = 0
+    excluded_at: int = -1  # the step at which a host was last left out
 
-    def after_failure(self, step: int) -> "History":
-        return History(self.restarts, 1 if step > self.step else self.failures_without_progress + 1, step)
+    def after_failure(self, step: int, host: str | None = None) -> "History":
+        failures = 1 if step > self.step else self.failures_without_progress + 1
+        times = self.blamed_times + 1 if host == self.blamed else 1
+        return replace(self, failures_without_progress=failures, step=step, blamed=host, blamed_times=times)
 
     def after_restart(self) -> "History":
-        return History(self.restarts + 1, self.failures_without_progress, self.step)
+        return replace(self, restarts=self.restarts + 1)
+
+    def after_remedy(self) -> "History":
+        """What failed is not going to be tried again, so patience starts afresh."""
+        return replace(self, failures_without_progress=0)
+
+    def host_to_exclude(self, policy: Policy) -> str | None:
+        """If leaving one out has brought no progress, the fault goes with the rank and not with the host."""
+        often = 0 < policy.exclude_after <= self.blamed_times
+        return self.blamed if often and self.step > self.excluded_at else None
 
 
 class End(Struct, frozen=True):
@@ -94,9 +135,24 @@ def decide(history: History, failure: Failure, max_restarts: int | None) -> End 
         return End("refused", failure.detail)
     if failure.cause == "debugger":
         return End("gave up", f"{failure.detail} on rank {failure.rank}, which is not retried")
+    if failure.cause == "fatal":
+        return End("gave up", f"giving up: rank {failure.rank} {failure.what}, which is not retried")
     if max_restarts is not None:
         if history.restarts >= max_restarts:
             return End("gave up", f"giving up: --max-restarts is {max_restarts}")
     elif history.failures_without_progress >= PATIENCE:
-        return End("gave up", f"giving up after {PATIENCE} failures in a row without progress")
+        hint = " (track a model whose replicas differ on purpose as perdure.PerRank)" * (failure.cause == "corruption")
+        return End("gave up", f"giving up after {PATIENCE} failures in a row without progress{hint}")
     return None
+
+
+def after_bad_numbers(checks: Checks, finding: Finding) -> Checks | End:
+    """The first time, train up to there again and look closely, which finds the very step. The second, act on it."""
+    step = finding.step
+    if step > checks.strict_until:
+        return replace(checks, strict_until=step)
+    if checks.on_bad_numbers != "skip":
+        return End("gave up", f"giving up: on the second try too, {finding} (see --on-bad-numbers)")
+    if all(step - back in checks.skipped for back in range(1, PATIENCE + 1)):
+        return End("gave up", f"giving up: the last {PATIENCE} batches were skipped, and then {finding}")
+    return replace(checks, strict_until=-1, skipped=[*checks.skipped[-_SKIPS_REMEMBERED:], step])

@@ -8,10 +8,12 @@ from typing import Any, NoReturn
 
 from torch.distributed.run import get_args_parser
 
-from perdure.cadence import Interval, parse_count, parse_snapshot_every, parse_switch
+from perdure.cadence import parse_switch
+from perdure.daemon import own_flags
 from perdure.daemon.config_file import read_config
 from perdure.errors import UsageError, did_you_mean
-from perdure.monitoring.http import DEFAULT_PORT
+
+AddFlags = Callable[[argparse.ArgumentParser], list[argparse.Action]]
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
@@ -25,13 +27,26 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         vars(arguments).update(parser.read_file(Path(config).expanduser()))
     vars(arguments).update(from_environment | given)
     if not command:
-        raise UsageError("no script given; usage: perdure run [flags] script.py [arguments]")
+        raise UsageError(f"no script given; usage: {parser.usage}")
     arguments.training_script, *arguments.training_script_args = command
     return arguments
 
 
+def parse_for_another_command(
+    words: Sequence[str], add_flags: AddFlags
+) -> tuple[argparse.Namespace, list[str], list[str]]:
+    """For one that starts `perdure run`: its own flags' values, the flags to pass on, and the script's command."""
+    parser = _Parser(add_flags)
+    flags, command = parser.split(words)
+    arguments = parser.defaults()
+    vars(arguments).update(parser.read(flags, ""))
+    if not command:
+        raise UsageError(f"no script given; usage: {parser.usage}")
+    return arguments, [flag for flag in flags if flag.partition("=")[0] not in parser.added], command
+
+
 class _Parser:
-    def __init__(self) -> None:
+    def __init__(self, add_flags: AddFlags = lambda _: []) -> None:
         # torch reads PET_* as it builds the parser, and fails on an empty one. They are read below, with the rest.
         hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("PET_")}
         self._parser = parser = get_args_parser()
@@ -40,7 +55,9 @@ class _Parser:
         parser.usage = "perdure run [flags] script.py [arguments]"
         parser.description = "Run a training script as torchrun does, and keep it alive."
         parser.error = _refuse  # type: ignore[method-assign]
-        self._ours = {action.dest for action in _add_flags(parser)}
+        self._ours = {action.dest for action in own_flags.add_to(parser)}
+        self.added = {_long_name(action) for action in add_flags(parser)}
+        self.usage = parser.usage
         # argparse offers no public list of a parser's options.
         self._actions = {name: action for action in parser._actions for name in action.option_strings}
 
@@ -110,108 +127,12 @@ class _Parser:
         raise UsageError(f"unknown flag {name}{did_you_mean(name, map(_long_name, self._actions.values()))}")
 
 
-def _add_flags(parser: argparse.ArgumentParser) -> list[argparse.Action]:
-    parser.conflict_handler = "resolve"
-    group = parser.add_argument_group("perdure's own options")
-    group.add_argument(
-        *_spellings("max-restarts"),
-        type=_whole_number(),
-        help="the most restarts in all (default: no cap, but give up after three failures in a row without progress)",
-    )
-    group.add_argument(
-        *_spellings("shutdown-timeout"),
-        type=_whole_number(),
-        default=os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT"),
-        metavar="SECONDS",
-        help="how long a stop may take, its checkpoint included (default: 30 s to finish the step, 600 s to write)",
-    )
-    return [
-        group.add_argument("--config", metavar="FILE", help="a YAML file whose keys are these flags' names"),
-        group.add_argument(
-            *_spellings("run-dir"),
-            help="where events, logs and checkpoints go (default: under ./perdure-runs, by script and arguments)",
-        ),
-        group.add_argument("--fresh", action="store_true", help="move the old run aside and start a new one"),
-        group.add_argument(
-            *_spellings("snapshot-every"),
-            type=_explained(parse_snapshot_every),
-            metavar="auto|N",
-            help="steps between snapshots in memory (default: auto, as often as 2%% of the time allows)",
-        ),
-        group.add_argument(
-            *_spellings("checkpoint-every"),
-            type=_explained(Interval.parse),
-            metavar="N|30s|5m|1epoch",
-            help="steps, time or epochs between durable checkpoints (default: 5m)",
-        ),
-        group.add_argument(
-            *_spellings("checkpoint-dir"),
-            metavar="DIR|URL",
-            help="a folder or an fsspec URL, such as s3://bucket/run, for checkpoints (default: the run directory)",
-        ),
-        group.add_argument(
-            *_spellings("keep-last"),
-            type=_explained(parse_count),
-            metavar="N",
-            help="how many of the newest checkpoints to keep (default: 3)",
-        ),
-        group.add_argument(
-            *_spellings("keep-every"),
-            type=_explained(Interval.parse),
-            metavar="N|6h|1epoch",
-            help="also keep for good the first checkpoint in each such period",
-        ),
-        group.add_argument(
-            *_spellings("resume-from"),
-            metavar="PATH|URL",
-            help="a checkpoint to start from, for as long as the run has none of its own",
-        ),
-        group.add_argument(
-            *_spellings("weights-only"), action="store_true", help="take only the models' weights from it"
-        ),
-        group.add_argument(*_spellings("allow-pickle"), action="store_true", help="unpickle it, which can run code"),
-        group.add_argument(
-            *_spellings("http-host"), default="127.0.0.1", help="where metrics are served (default: loopback)"
-        ),
-        group.add_argument(
-            *_spellings("http-port"),
-            type=_whole_number(most=65535),
-            help=f"the port for that (default: {DEFAULT_PORT}, or a free one if it is busy)",
-        ),
-    ]
-
-
 def _all_complete(flags: list[str], actions: dict[str, argparse.Action]) -> bool:
     return all("=" in flag or actions[flag].nargs == 0 for flag in flags)
 
 
-def _spellings(name: str) -> tuple[str, str]:
-    return f"--{name}", f"--{name.replace('-', '_')}"
-
-
 def _long_name(action: argparse.Action) -> str:
     return next(name for name in action.option_strings if name.startswith("--"))
-
-
-def _whole_number(most: int = 2**31 - 1) -> Callable[[str], int]:
-    def convert(text: str) -> int:
-        if not text.isdecimal() or len(text) > 10 or int(text) > most:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to {most}")
-        return int(text)
-
-    return convert
-
-
-def _explained(convert: Callable[[str], Any]) -> Callable[[str], Any]:
-    """argparse shows a converter's own message only if it comes as an ArgumentTypeError."""
-
-    def converting(text: str) -> Any:
-        try:
-            return convert(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-
-    return converting
 
 
 def _refuse(message: str) -> NoReturn:

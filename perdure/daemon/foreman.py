@@ -1,11 +1,16 @@
 """Seeing one generation through on this host, from the plan to the report of how it ended."""
 
 import asyncio
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from perdure import events
 from perdure.daemon.announcer import Announcer
 from perdure.daemon.decisions import signal_name
 from perdure.daemon.generation import Generation, ending_now
+from perdure.daemon.health.limits import Limits
+from perdure.daemon.health.watchdog import Watchdog
 from perdure.daemon.launcher import Launcher
 from perdure.daemon.peers import wire
 from perdure.daemon.peers.courier import Courier
@@ -20,6 +25,7 @@ from perdure.errors import Damaged, UsageError
 from perdure.protocol import Crashed
 
 _CAUSE_TIMEOUT = 2.0  # for the news of a death, once its bystanders have reported
+_STACKS_TIMEOUT = 10.0  # for the other hosts to look at a hung job before it is broken up
 
 
 class Foreman:
@@ -34,7 +40,11 @@ class Foreman:
         stop: StopRequest,
         waiter: Waiter,
         announcer: Announcer,
+        limits: Limits,
+        run_dir: Path,
     ) -> None:
+        self._limits = limits
+        self._run_dir = run_dir
         self._membership = membership
         self._vault = vault
         self._courier = courier
@@ -52,21 +62,27 @@ class Foreman:
             return
         self._membership.update(supplied=True)
 
-        porter = Porter(plan, seat, self._vault, self._courier)
-        generation = Generation(plan, seat, porter, self._waiter, self._announcer.relay)
+        activity, emit = self._membership.activity, self._announcer.relay
+        porter = Porter(plan, seat, self._vault, self._courier, watched=bool(self._limits.hang))
+        generation = Generation(plan, seat, porter, activity.now, self._waiter, emit)
+        watchdog = Watchdog(self._limits, plan, generation.workers, activity, emit)
         try:
             await generation.start(self._launcher, self._spawner)
-            await self._watch(generation)
+            await self._watch(generation, watchdog)
             self._announcer.trouble_noticed()
-            report = await self._account_for(generation)
+            report = replace(await self._account_for(generation, watchdog), optimizer_steps=generation.optimizer_steps)
             if report.outcome != "finished":  # the other hosts need not wait for this one to clear up
                 self._membership.update(report=report)
-            if report.outcome != "paused" and not self._stop.signal and not generation.unfit:
+            if report.hang:
+                await self._waiter.until(self._all_have_reported, _STACKS_TIMEOUT)
+            elif report.outcome != "paused" and not self._stop.signal and not generation.unfit:
                 await generation.let_go(self._stop.grace, lambda: self._stop.signal or self._spawner.lost)
             await generation.end(self._spawner)
         finally:
             porter.close()
         self._launcher.end_generation()
+        if finding := generation.finding:
+            self._vault.distrust_after(finding.good_until)
         if report.outcome == "finished":
             self._membership.update(report=Report("finished", report.endings, late_names=sorted(generation.late_names)))
         elif generation.unfit and not self._stop.signal:
@@ -75,6 +91,10 @@ class Foreman:
     @property
     def _over_elsewhere(self) -> bool:
         return self._membership.superseded or self._membership.view.broken
+
+    def _all_have_reported(self) -> bool:
+        membership, view = self._membership, self._membership.view
+        return view.seats.keys() <= {*view.reports, *view.lost} or membership.cut_off or bool(self._stop.signal)
 
     async def _prepare(self, plan: Plan, seat: int) -> Report | None:
         """Have the state here that the ranks go on from. A report if that cannot be, or need not be any more."""
@@ -107,21 +127,27 @@ class Foreman:
             # To reshard, each rank reads for itself just the ranges that it needs.
             await self._courier.gather(plan, plan.heirs.get(self._membership.id, []) if plan.reshards else own, seat)
 
-    async def _watch(self, generation: Generation) -> None:
+    async def _watch(self, generation: Generation, watchdog: Watchdog) -> None:
         """Return when the generation is over, or should be."""
 
         def over() -> bool:
-            here = generation.all_exited or generation.troubled or self._spawner.lost
+            here = generation.all_exited or generation.troubled or self._spawner.lost or watching.done()
             return bool(here or self._stop.signal or self._over_elsewhere)
 
+        watching = asyncio.create_task(watchdog.run(lambda slow: self._membership.update(slow=slow)))
+        watching.add_done_callback(lambda _: self._waiter.wake())
         await self._waiter.until(lambda: over() or self._membership.view.wants_to_grow, None)
         # Any other script has no boundary to wait for.
         if not over() and (generation.uses_perdure or self._membership.plan.origin):
             generation.request_stop(0)
             await self._waiter.until(over, None)
+        if not watching.cancel():
+            watching.result()
 
-    async def _account_for(self, generation: Generation) -> Report:
+    async def _account_for(self, generation: Generation, watchdog: Watchdog) -> Report:
         stop, until = self._stop, self._waiter.until
+        if (watchdog.alarm or self._membership.view.hung) and not (generation.cause_is_here or stop.signal):
+            return Report("hung", step=generation.step, hang=await watchdog.investigate(self._run_dir))
         if generation.troubled and not generation.stopped and not generation.unfit:
             alone = len(self._membership.plan.seats) == 1
 
@@ -145,7 +171,7 @@ class Foreman:
             return Report("failed", [ending_now(generation.ranks[0], crash)], generation.step)
         if generation.unfit:
             return Report("dismissed")
-        endings = generation.endings(self._launcher)
+        endings = generation.endings(self._launcher, watchdog.oom_kills.recent())
         if generation.troubled:
             return Report("failed", endings, generation.step)
         if generation.all_exited:

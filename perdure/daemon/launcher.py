@@ -23,8 +23,8 @@ from perdure.daemon.rendezvous.records import Plan
 from perdure.daemon.warm.messages import Spawn
 from perdure.daemon.warm.preload import launcher_variables
 from perdure.errors import UsageError
-from perdure.last_words import REDIRECTED_VARIABLE
-from perdure.protocol import ADDRESS_VARIABLE, Crashed
+from perdure.protocol import Crashed
+from perdure.variables import ADDRESS_VARIABLE, REDIRECTED_VARIABLE
 
 _TAIL_INTERVAL = 0.02
 
@@ -115,7 +115,7 @@ class Launcher:
 
     def _variables(self, plan: Plan, seat: int, rank: int) -> dict[str, str]:
         """For the worker whose local rank is `rank`."""
-        options = self._options
+        options, max_restarts = self._options, self._options.policy.max_restarts
         variables = {
             **dict.fromkeys(("RANK", "ROLE_RANK"), plan.ranks_at(seat)[rank]),
             **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), plan.world_size),
@@ -127,7 +127,7 @@ class Launcher:
             "MASTER_ADDR": plan.seats[0].address,
             "MASTER_PORT": plan.store_port,
             "TORCHELASTIC_RESTART_COUNT": plan.history.restarts,
-            "TORCHELASTIC_MAX_RESTARTS": 2**31 - 1 if options.max_restarts is None else options.max_restarts,
+            "TORCHELASTIC_MAX_RESTARTS": 2**31 - 1 if max_restarts is None else max_restarts,
             "TORCHELASTIC_RUN_ID": options.rendezvous.id or plan.run_id,
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "TORCHELASTIC_SIGNALS_TO_HANDLE": self._config.signals_to_handle,

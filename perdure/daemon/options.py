@@ -17,6 +17,8 @@ from torch.distributed.elastic.rendezvous import RendezvousParameters
 from torch.distributed.launcher import LaunchConfig
 from torch.distributed.run import config_from_args
 
+from perdure.daemon.decisions import Policy
+from perdure.daemon.health.limits import Limits
 from perdure.daemon.rendezvous.membership import new_host_id
 from perdure.daemon.rendezvous.settings import Endpoint, Settings
 from perdure.errors import UsageError, did_you_mean
@@ -31,9 +33,15 @@ class Options:
         self._arguments = arguments
         self.elastic, self.command = _elastic_config(arguments, os.devnull)
         self.ranks = self.elastic.nproc_per_node
-        self.max_restarts: int | None = arguments.max_restarts
         self.shutdown_timeout: int | None = arguments.shutdown_timeout
         self.state = StateSettings(arguments)
+        self.policy = Policy(arguments.max_restarts, arguments.exclude_after, self.state.checks)
+        self.limits = Limits.of(
+            arguments.hang_timeout,
+            arguments.step_timeout,
+            arguments.startup_timeout,
+            arguments.replace_stragglers_after,
+        )
         self.run_dir = Path(arguments.run_dir).expanduser() if arguments.run_dir else None
         self.fresh: bool = arguments.fresh
         self.http_host: str = arguments.http_host

@@ -1,6 +1,7 @@
 """All that one generation's workers ask of the vault, and of other hosts' memories."""
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -19,15 +20,19 @@ from perdure.protocol import (
     Refused,
     Released,
     Stored,
+    Tainted,
     ToDaemon,
     ToWorker,
 )
 from perdure.state.snapshot import Files, SnapshotId
 
+_EXAMINING_BUDGET = 0.002  # of one core, on a host that has no peer waiting for its snapshots
+
 
 class Porter:
-    def __init__(self, plan: Plan, seat: int, vault: Vault, courier: Courier) -> None:
+    def __init__(self, plan: Plan, seat: int, vault: Vault, courier: Courier, watched: bool) -> None:
         self.vault = vault
+        self._watched = watched
         self._plan = plan
         self._ranks = plan.ranks_at(seat)
         self._courier = courier
@@ -47,7 +52,7 @@ class Porter:
         match message:
             case Hello():
                 self._workers[local_rank] = worker
-                worker.send(*self.vault.welcome(local_rank, worker.rank))
+                worker.send(*self.vault.welcome(local_rank, worker.rank, self._watched))
                 worker.send(self.vault.backlog)
             case Borrow(number, []):
                 file = self.vault.origin_file(number)
@@ -81,8 +86,18 @@ class Porter:
         asking = self._asking_for_a_copy
         if len(asking) == len(self._ranks) and self.vault.has_taken(asking[0]):
             self.vault.copying(asking[0])
-            self._to_copy.put_nowait((self.vault.own_files(asking[0]), lambda: self._tell_all(Copied())))
+            self._spawn(self._examine_and_copy(asking[0]))
             asking.clear()
+
+    async def _examine_and_copy(self, id: SnapshotId) -> None:
+        began = time.process_time()
+        if flaws := await self.vault.flaws(id):
+            for local_rank, key in flaws.items():
+                self._workers[local_rank].send(Tainted(id.step, key))
+        elif len(self._plan.seats) == 1:
+            self._tell_all(Copied((time.process_time() - began) / _EXAMINING_BUDGET))
+        else:
+            self._to_copy.put_nowait((self.vault.own_files(id), lambda: self._tell_all(Copied(0))))
 
     async def _lend_from_a_peer(self, worker: Worker, request: Borrow) -> None:
         try:

@@ -44,7 +44,7 @@ class Supervisor:
         self._waiter = waiter = Waiter()
         self._spawner = Spawner(server, waiter, emit)
         self._membership = membership = Membership(
-            options.rendezvous, options.host_id, archive, options.max_restarts, waiter, emit
+            options.rendezvous, options.host_id, archive, options.policy, waiter, emit
         )
         self._vault = Vault(run_dir, archive.checkpoints, options.ranks, options.state, emit, membership.is_current)
         self._courier = Courier(self._vault, membership.key, lambda: membership.plan.generation, emit)
@@ -58,6 +58,8 @@ class Supervisor:
             stop=self.stop,
             waiter=waiter,
             announcer=self.announcer,
+            limits=options.limits,
+            run_dir=run_dir.path,
         )
         self._own_end: End | None = None  # why this host leaves, whatever the others do
 
@@ -88,9 +90,11 @@ class Supervisor:
         while plan := await self._next_plan():
             self.announcer.announce(plan)
             seat = membership.seat
-            if plan.end or (seat is None and plan.card_of(membership.id)):
+            if plan.end or (seat is None and plan.card_of(membership.id) and self._own_end):
                 return plan
             if seat is None:
+                if plan.card_of(membership.id):  # it is benched
+                    await self._hand_over(plan)
                 self._vault.keep_only(None)
             elif plan.running:
                 await self._foreman.run(plan, seat)
@@ -104,7 +108,9 @@ class Supervisor:
         await self._waiter.until(lambda: spawner.ready or spawner.lost or self._own_end, BOOT_TIMEOUT)
         if not spawner.ready:
             self._leave(End("gave up", "giving up: the fork server did not start"))
-        ready = Ready(self._vault.holdings(), self._launcher.reserve_port(membership.me.card.address))
+        ready = Ready(
+            await self._vault.holdings(), self._launcher.reserve_port(membership.me.card.address), self._vault.doubt
+        )
         precaution = asyncio.create_task(self._save_when_cut_off())
         try:
             return await membership.next_plan(ready, self._patience())
@@ -156,6 +162,16 @@ class Supervisor:
         if duty:
             self._vault.save(origin.id, duty)
 
+    async def _hand_over(self, plan: Plan) -> None:
+        """Stay until no other host needs anything from this one's memory."""
+        membership = self._membership
+        if plan.origin:
+            await self._do_duties(plan)
+            if membership.me.leaving:  # a host that stays can write at leisure
+                await self._finish_writing(plan.origin.id, [])
+        membership.update(supplied=True)
+        await self._while_there_is_time(lambda: membership.view.settled or membership.superseded or membership.cut_off)
+
     async def _conclude(self, plan: Plan) -> events.RunEnded:
         """However the run ends, its newest snapshot is made durable first."""
         membership, end = self._membership, plan.end or self._own_end
@@ -163,12 +179,7 @@ class Supervisor:
         membership.leave()
         saved = None
         if (origin := plan.origin) and plan.card_of(membership.id):
-            await self._do_duties(plan)
-            await self._finish_writing(origin.id, [])
-            membership.update(supplied=True)
-            await self._while_there_is_time(
-                lambda: membership.view.settled or membership.superseded or membership.cut_off
-            )
+            await self._hand_over(plan)
             if not plan.seats and (plan.shared or end.outcome != "finished"):
                 names = plan.late_names if plan.leavers[0].id == membership.id else []
                 saved = await self._finish_writing(origin.id, names)

@@ -18,7 +18,7 @@ from perdure.state.keeper import Keeper, Snapshot
 from perdure.state.manifest import Checkpoint
 from perdure.state.scribe import Scribe
 from perdure.state.settings import StateSettings
-from perdure.state.snapshot import Files, Part, Share, SnapshotId, Source
+from perdure.state.snapshot import Doubt, Files, Part, Share, SnapshotId, Source
 
 _CONFIRMATION_TIMEOUT = 30.0
 
@@ -38,6 +38,7 @@ class Vault:
         self.on_release: Callable[[int, int], None] = lambda local_rank, slot: None
         self.on_backlog: Callable[[Backlog], None] = lambda backlog: None
         self.backlog = Backlog()
+        self.doubt: Doubt | None = None
         self._run_dir = run_dir
         self._cadence = settings.cadence
         self._is_current = is_current
@@ -54,7 +55,20 @@ class Vault:
         self._on_record = False
         self._last_checkpoint: tuple[int, float] | None = None
 
-    def holdings(self) -> list[Holding]:
+    async def flaws(self, id: SnapshotId) -> dict[int, str]:
+        """For each local rank whose share has weights that are not finite, the key of one."""
+        snapshot = self._keeper.snapshots[id]
+        keys = await asyncio.gather(*(asyncio.to_thread(snapshot.flaw, rank) for rank in range(len(snapshot.slots))))
+        return {local_rank: key for local_rank, key in enumerate(keys) if key}
+
+    def distrust_after(self, step: int) -> None:
+        self.doubt = Doubt(self._plan.generation, min(step, self.doubt.good_until) if self.doubt else step)
+        self._keeper.distrust(self.doubt)
+
+    async def holdings(self) -> list[Holding]:
+        """Without any that has bad weights. Those do not heal, so what precedes a sound snapshot is sound."""
+        while (newest := self._keeper.newest) and await self.flaws(newest.files.id):
+            newest.wanted = False
         own = self._keeper.snapshots
         return [
             Holding(files.label, bool(files.replicated), sorted(files.own), self._duty(own.get(id)))
@@ -95,7 +109,7 @@ class Vault:
     async def begin(self, plan: Plan, seat: int) -> None:
         """Get ready for a generation. Raises Damaged if it starts from a checkpoint that this host cannot see."""
         origin = plan.origin
-        self._plan, self._on_record, self._checkpoint = plan, False, None
+        self._plan, self._on_record, self._checkpoint, self.doubt = plan, False, None, None
         self.keep_only(origin.id if origin and origin.holders else None)
         self._keeper.seat(plan.ranks_at(seat).start)
         self._parts = {
@@ -108,7 +122,7 @@ class Vault:
         if origin and not origin.holders:
             self._checkpoint = await asyncio.to_thread(self._checkpoints.open, origin.id)
 
-    def welcome(self, local_rank: int, rank: int) -> tuple[Welcome, list[int]]:
+    def welcome(self, local_rank: int, rank: int, watched: bool) -> tuple[Welcome, list[int]]:
         """What a new worker needs to go on from the plan's origin, and the descriptors to send with it."""
         assert self._last_checkpoint
         plan, (checkpoint_step, checkpoint_time) = self._plan, self._last_checkpoint
@@ -128,6 +142,8 @@ class Vault:
             restored_slot=in_slots.slots[local_rank] if in_slots else None,
             has_peers=len(plan.seats) > 1,
             start=None if source else plan.start,
+            checks=plan.checks,
+            watched=watched,
         )
         return welcome, [file for slot in self._keeper.slots[local_rank] for file in slot]
 

@@ -4,23 +4,35 @@ import asyncio
 import os
 import secrets
 import socket
-import struct
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from perdure.channel import Channel
 from perdure.daemon.decisions import Ending
+from perdure.daemon.health.vitals import Probed, Vitals
 from perdure.daemon.waiting import Waiter
-from perdure.protocol import Crashed, Debugging, Hello, Refused, Stopped, ToDaemon, ToWorker, Unfit
-
-_CREDENTIALS = struct.Struct("iII")
+from perdure.protocol import (
+    Attached,
+    Crashed,
+    Debugging,
+    Hello,
+    Pulse,
+    Refused,
+    Standing,
+    Stopped,
+    ToDaemon,
+    ToWorker,
+    Unfit,
+    caller_of,
+)
 
 
 class Worker:
-    def __init__(self, rank: int, waiter: Waiter, handle: Callable[["Worker", ToDaemon], None]) -> None:
+    def __init__(self, rank: int, vitals: Vitals, waiter: Waiter, handle: Callable[["Worker", ToDaemon], None]) -> None:
         """`handle` gets the messages that concern the job and not just this worker."""
         self.rank = rank
+        self.vitals = vitals
         self.pid: int | None = None
         self.exit_code: int | None = None
         self.crash: Crashed | None = None
@@ -81,9 +93,8 @@ class Worker:
 
     def _accept(self) -> None:
         connection, _ = self._listener.accept()
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         # An abstract socket has no file permissions. A root daemon's wrapper script may well drop to another user.
-        pid, user, _ = _CREDENTIALS.unpack(credentials)
+        pid, user = caller_of(connection)
         if user != os.geteuid() and not self._in_session(pid):
             connection.close()
             return
@@ -100,7 +111,8 @@ class Worker:
         messages = channel.drain()
         for message in messages:
             self._note(channel, message)
-        if channel.ended or (messages and channel is not self._engine):  # closing is the acknowledgement
+        lasting = channel is self._engine or channel in self.vitals.probed
+        if channel.ended or (messages and not lasting):  # closing is the acknowledgement
             self._drop(channel)
         self._waiter.wake()
 
@@ -121,10 +133,15 @@ class Worker:
                 self.stopped = message
             case Debugging(active):
                 self.debugging = active
+            case Attached():
+                self.vitals.attach(channel, Probed(caller_of(channel.connection)[0], *channel.take_descriptors(1)))
+            case Standing() | Pulse():
+                self.vitals.hear(self.vitals.probed[channel], message)
             case _:
                 self._handle(self, message)
 
     def _drop(self, channel: Channel[ToDaemon]) -> None:
         self._channels.remove(channel)
+        self.vitals.probed.pop(channel, None)
         self._loop.remove_reader(channel.connection)
         channel.close()

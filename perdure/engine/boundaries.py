@@ -4,12 +4,14 @@ import os
 import time
 from functools import partial
 
-from perdure import torch_private
+from perdure import faults, torch_private
 from perdure.engine.group import Group
+from perdure.engine.inspector import Inspector
 from perdure.engine.link import Link
 from perdure.engine.schedule import Action, Ballot, Boundary, Schedule, decide, regroups
 from perdure.engine.signals import DeferredSignals
 from perdure.engine.slots import Slots
+from perdure.engine.tracer import tracer_if_asked
 from perdure.engine.tracked import Tracked
 from perdure.errors import UsageError
 from perdure.events import CheckpointSkipped, SnapshotSkipped
@@ -33,6 +35,8 @@ class Boundaries:
         self._link = link
         self._tracked = tracked
         welcome = link.welcome
+        self.inspector = Inspector(group, link, tracked)
+        self.tracer = tracer_if_asked(tracked, group.rank, welcome.generation)
         self._capturer = Capturer(link.slots, welcome.slice_index, welcome.slice_count, group.device)
         self._overlap = overlap_for(group.device)
         step = tracked.position.step
@@ -49,8 +53,12 @@ class Boundaries:
         if boundary is Boundary.EPOCH:
             assert position.loop is not None
             self._schedule.epoch_ended(position.loops[position.loop].epoch)
+        if self.tracer and (boundary is not Boundary.ENTRY or not position.step):
+            self.tracer.record(boundary.name.lower())
+            self.finish_requested |= self.tracer.has_seen_enough
         agreed = Ballot(*self._group.maximum(self._vote(boundary, may_exit, epoch_ending)))
         self._check_agreement(agreed)
+        self.inspector.review(bool(agreed.inquest))
         position.stopped |= bool(agreed.finish)
         self._waited += agreed.awkward
         return agreed
@@ -68,7 +76,7 @@ class Boundaries:
         if action is Action.SKIP:
             self._link.emit(SnapshotSkipped(self._tracked.position.step))
         elif action is not Action.NOTHING:
-            self._snapshot(action is Action.CHECKPOINT, tuple(sorted(names)), bool(agreed.regroup))
+            self._check_and_snapshot(action is Action.CHECKPOINT, tuple(sorted(names)), agreed)
         if (
             agreed.checkpoint_due
             and agreed.writer_busy
@@ -84,7 +92,8 @@ class Boundaries:
         if regroups(boundary, agreed):
             self._link.announce_stop(0, self._group.rank)
             raise SystemExit(os.EX_TEMPFAIL)
-        self._slots.copy_newest()
+        if self._link.welcome.has_peers:
+            self._slots.copy_newest()
         if boundary is Boundary.END:  # code after the loop may want to read the checkpoint
             self._link.await_writes()
             self._group.barrier()
@@ -119,6 +128,8 @@ class Boundaries:
             writer_busy=self._link.backlog.busy or len(held) >= SLOTS - 2,
             no_free_slot=not self._slots.free(held),
             copying=self._link.copying,
+            inquest=self.inspector.suspects(),
+            fingerprints_not_due=not self.inspector.wants_fingerprints(),
         )
 
     def _check_agreement(self, agreed: Ballot) -> None:
@@ -134,13 +145,27 @@ class Boundaries:
                 "track a model that differs by rank as perdure.PerRank(model)"
             )
 
+    def _check_and_snapshot(self, durable: bool, names: tuple[str, ...], agreed: Ballot) -> None:
+        """On one host only a snapshot that the replicas agree on becomes the anchor. With peers that cannot wait."""
+        certified, compared = durable or bool(agreed.regroup), not agreed.fingerprints_not_due
+        if certified:
+            self.inspector.certify()
+        elif compared:
+            self.inspector.take_fingerprints()
+        self._snapshot(durable, names, exiting=bool(agreed.regroup))
+        if certified and not self._link.welcome.has_peers:
+            self._slots.anchor_newest()
+        elif compared and not certified:
+            self._slots.copy_newest()
+
     def _snapshot(self, durable: bool, names: tuple[str, ...], exiting: bool) -> None:
         slot, *spare = self._slots.await_free()
         began, tracked, position = time.perf_counter(), self._tracked, self._tracked.position
         tracked.notice_drift()
         self._link.overwrite(slot)
         state = tracked.state()
-        copies = self._capturer.arrange(state, tracked.replicated_ids(), slot)
+        copies = self._capturer.arrange(state, tracked.replicated_ids(), slot, self.inspector.numbers.guarded_ids)
+        faults.point("mid snapshot", position.step)
         later = Copies([], [], [])
         if self._overlap and not durable and not exiting:
             copies, later = copies.divided(tracked.optimized_ids())
@@ -150,9 +175,8 @@ class Boundaries:
         id = SnapshotId(self._link.welcome.generation, position.boundary, position.step)
         epoch = position.loops[position.loop].epoch if position.loop else 0
         pending = any(gradient is not None for gradient in state[OURS + "gradients"].values())
-        share = Share(
-            Label(id, self._group.size, epoch, names, self._capturer.sharded or pending), slot, stall, durable
-        )
+        label = Label(id, self._group.size, epoch, names, self._capturer.sharded or pending)
+        share = Share(label, slot, stall, durable, [] if durable else self._capturer.guarded)
         if self._overlap and later.targets:
             self._overlap.start(later.targets, later.sources, later.originals, partial(self._link.store, share))
         else:
@@ -160,4 +184,4 @@ class Boundaries:
         self._slots.filled(slot, id)
         self._waited = 0
         self._schedule.taken(position.step, stall - self._capturer.setup_seconds, durable)
-        self._capturer.prepare(slot for slot in spare if slot < SLOTS - 1 or self._link.welcome.has_peers)
+        self._capturer.prepare(slot for slot in spare if slot < SLOTS - 1 or self._link.keeps_anchor)

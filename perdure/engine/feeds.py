@@ -5,10 +5,10 @@ from itertools import islice
 from typing import Any, Protocol
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
 
 from perdure.engine import rng, signals
-from perdure.engine.loader import Loader
+from perdure.engine.loader import Loader, listed
 from perdure.errors import UsageError
 
 FeedState = dict[str, Any]
@@ -23,6 +23,9 @@ class Feed(Protocol):
         """The batches after the first `steps_done`. `saved` is given once, in a process that has resumed."""
 
     def state(self) -> FeedState: ...
+
+    def sample_ids(self, number: int) -> str:
+        """Those in the batch last given, which is the epoch's `number`th. Empty if the loader cannot tell."""
 
 
 def feed_for(loader: Any, world_size: int) -> Feed:
@@ -61,6 +64,7 @@ class GlobalFeed:
         self.rank_batch_size = -(-size // world_size) if size else None
         self._loader = loader
         self._consumed = 0
+        self._indices = ""
         self._settings = {
             "kind of loader": "perdure.Loader",
             "dataset's length": length_of(loader.dataset),
@@ -77,13 +81,16 @@ class GlobalFeed:
 
         def unwrapped() -> Iterator[Any]:
             for batch in batches:
-                self.weight, self._consumed = batch.weight, batch.end
+                self.weight, self._consumed, self._indices = batch.weight, batch.end, batch.indices
                 yield batch.data
 
         return unwrapped()
 
     def state(self) -> FeedState:
         return {"settings": self._settings, "consumed": self._consumed}
+
+    def sample_ids(self, number: int) -> str:
+        return self._indices
 
 
 class ReplayedFeed:
@@ -121,6 +128,12 @@ class ReplayedFeed:
 
     def state(self) -> FeedState:
         return {"settings": self._settings, "at_start": self._at_start, "generators": self._generator_states()}
+
+    def sample_ids(self, number: int) -> str:
+        batches = getattr(self._loader, "batch_sampler", None)
+        if type(batches) is not BatchSampler or type(batches.sampler) not in (DistributedSampler, SequentialSampler):
+            return ""  # any other may not give the same order twice
+        return listed(next(islice(batches, number, None), []))
 
     def _rewind(self, epoch: int, steps_done: int, saved: FeedState) -> None:
         """Put whatever orders the data back to how it was when this epoch began."""

@@ -17,10 +17,14 @@ from perdure.state.stored import StoredTensor
 class Gradients:
     def __init__(self) -> None:
         self.optimizer_stepped = False  # in the current step of the loop
+        self.applied = False  # and surely so: a fused optimizer is called even when its grad scaler has overflowed
         self._optimizers: list[Optimizer] = []
         self._fsdp_groups: list[Any] = []
         self._consumed: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}  # by the parameter's id
         register_optimizer_step_post_hook(self._note_step)
+
+    def begin_step(self) -> None:
+        self.optimizer_stepped = self.applied = False
 
     def watch(self, optimizer: Optimizer) -> None:
         self._optimizers.append(optimizer)
@@ -83,6 +87,7 @@ class Gradients:
 
     def _note_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self.optimizer_stepped = True
+        self.applied |= getattr(optimizer, "found_inf", None) is None
         if not torch.compiler.is_compiling():
             for group in optimizer.param_groups:
                 for parameter in group["params"]:

@@ -14,14 +14,15 @@ _CONTROL_TIMEOUT = timedelta(hours=24)
 
 
 class Group:
-    def __init__(self) -> None:
+    def __init__(self, watched: bool = False) -> None:
+        """A daemon that watches for hangs can tell a long validation from one, and a collective's timeout cannot."""
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
         self.device = _claim_device(self.local_rank)
         self._adopted = dist.is_initialized()
         if not self._adopted:
             backend = dist.get_default_backend_for_device(self.device)
             if "RANK" in os.environ:
-                dist.init_process_group(backend)
+                dist.init_process_group(backend, timeout=_CONTROL_TIMEOUT if watched else None)
             else:
                 dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()

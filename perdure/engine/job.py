@@ -4,7 +4,9 @@ import atexit
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -20,11 +22,14 @@ from perdure.engine.tracked import Tracked
 from perdure.engine.weights import Weights
 from perdure.errors import UsageError
 from perdure.events import Notice, printable
-from perdure.protocol import ADDRESS_VARIABLE
+from perdure.probe import probe
 from perdure.state.manifest import NAME_PATTERN
 from perdure.state.saved import SavedState
+from perdure.variables import ADDRESS_VARIABLE
 
 Item = TypeVar("Item")
+
+_MAX_PHASE_NAME = 100
 
 _job: "Job | None" = None
 
@@ -40,7 +45,7 @@ def init(*, run_dir: str | os.PathLike[str] | None = None) -> "Job":
         link: Link
         if ADDRESS_VARIABLE in os.environ:
             link = DaemonLink()  # first, so that the daemon hears of a failure to form the group
-            _job = Job(Group(), link)
+            _job = Job(Group(link.welcome.watched), link)
             if run_dir and Path(run_dir).absolute() != _job.run_dir:
                 link.emit(Notice(printable(f"init(run_dir={str(run_dir)!r}) is ignored here; use --run-dir")))
         else:
@@ -105,7 +110,10 @@ class Job:
 
     def backward(self, loss: torch.Tensor) -> None:
         """Given the mean loss of this rank's samples, give the gradient of the mean over the global batch."""
-        weight = self._loops.feed.weight if self._loops.feed else 1.0
+        weight = 1.0
+        if feed := self._loops.feed:
+            weight = feed.weight
+            self._boundaries.inspector.numbers.see_loss(loss)
         (loss if weight == 1 else loss * weight).backward()
 
     def log(self, /, **values: float | torch.Tensor) -> None:
@@ -113,6 +121,23 @@ class Job:
         if not self._tracked.replaying:
             for name, value in values.items():
                 self._reporter.log(name, value)
+                if tracer := self._boundaries.tracer:
+                    tracer.see_value(name, value)
+
+    def phase(
+        self, name: str, timeout: float | None = None, *, may_block: bool = False
+    ) -> AbstractContextManager[None]:
+        """Name a stretch of this rank's work. Within it `timeout`, in seconds, takes the place of the step's deadline.
+
+        Standing still for `--hang-timeout` is a hang here too, unless the phase `may_block`, as an upload does.
+        """
+        if not isinstance(name, str) or not 0 < len(name) <= _MAX_PHASE_NAME:
+            raise UsageError(f"a phase's name is a string of up to {_MAX_PHASE_NAME} characters, not {name!r:.200}")
+        if timeout is not None and not (isinstance(timeout, Real) and timeout > 0):
+            raise UsageError(f"a phase's timeout is a positive number of seconds, not {timeout!r}")
+        if may_block and timeout is None:
+            raise UsageError("a phase that may block needs a timeout, or nothing would catch a hang in it")
+        return probe.current().phase(printable(name), timeout and float(timeout), bool(may_block))
 
     def save(self, name: str) -> None:
         """Write a checkpoint called `name` at the next boundary. Any one rank may ask."""
@@ -136,6 +161,8 @@ class Job:
             names = sorted(self._boundaries.requested_names) if self._boundaries.at_rest else []
             for name in names:
                 self._link.emit(Notice(f"no boundary follows job.save({name!r}), so it names the last loop's end"))
+            if self._boundaries.tracer and self._boundaries.at_rest:
+                self._boundaries.tracer.record("exit")
             self._boundaries.land()
             self._link.close(names)
             self._group.close()

@@ -1,5 +1,6 @@
 """A worker's link to whoever keeps its snapshots, and that link when a daemon does."""
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -8,11 +9,14 @@ from typing import Protocol
 from perdure import last_words
 from perdure.errors import UsageError
 from perdure.events import Event
+from perdure.findings import Finding
+from perdure.probe import probe
 from perdure.protocol import (
     Backlog,
     Borrow,
     Copied,
     Copy,
+    Crashed,
     Hello,
     Lent,
     NameNewest,
@@ -23,6 +27,7 @@ from perdure.protocol import (
     Stop,
     Stopped,
     Stored,
+    Tainted,
     ToWorker,
     Welcome,
     connect_to_daemon,
@@ -38,7 +43,10 @@ class Link(Protocol):
     welcome: Welcome
     slots: list[Slot]  # empty when nothing is saved
     stop: Stop | None
+    keeps_anchor: bool
     copying: bool
+    rested: float  # when the next copy is welcome
+    tainted: Tainted | None
     backlog: Backlog
 
     def borrow(self, number: int, /) -> Readable:
@@ -53,7 +61,10 @@ class Link(Protocol):
         """For one that is not durable, any thread may call this."""
 
     def copy(self, id: SnapshotId, /) -> None:
-        """Have a peer given this host's per-rank state. `copying` holds until it has it."""
+        """Have a snapshot examined, and a peer given this host's per-rank state. `copying` holds until then."""
+
+    def condemn(self, finding: Finding, /) -> None:
+        """Have no snapshot used that `finding` puts in doubt."""
 
     def held_slots(self) -> set[int]:
         """The slots from which checkpoints are still to be written. This also brings the attributes up to date."""
@@ -83,7 +94,10 @@ class DaemonLink:
         self.welcome = answer
         self.backlog = Backlog()
         self.stop: Stop | None = None
+        self.keeps_anchor = True
         self.copying = False
+        self.rested = 0.0
+        self.tainted: Tainted | None = None
         self._held = set(answer.held_slots)
 
     def emit(self, event: Event) -> None:
@@ -100,6 +114,9 @@ class DaemonLink:
     def copy(self, id: SnapshotId) -> None:
         self.copying = True
         self._channel.send(Copy(id))
+
+    def condemn(self, finding: Finding) -> None:
+        last_words.tell_daemon(Crashed(finding.cause, "", "", finding))
 
     def store(self, share: Share) -> None:
         if share.durable:
@@ -128,8 +145,9 @@ class DaemonLink:
 
     def _await(self, condition: Callable[[], bool]) -> None:
         try:
-            while not condition():
-                self._handle(self._channel.receive(WRITE_TIMEOUT))
+            with probe.current().phase("checkpoint", None, may_block=True):
+                while not condition():
+                    self._handle(self._channel.receive(WRITE_TIMEOUT))
         except TimeoutError:
             raise TimeoutError(f"no checkpoint write has ended in {WRITE_TIMEOUT:.0f} s") from None
 
@@ -152,7 +170,9 @@ class DaemonLink:
                 self._held.discard(slot)
             case Backlog():
                 self.backlog = message
-            case Copied():
-                self.copying = False
+            case Copied(rest):
+                self.copying, self.rested = False, time.monotonic() + rest
+            case Tainted():
+                self.tainted = message
             case Stop():
                 self.stop = message

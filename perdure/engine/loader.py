@@ -17,12 +17,16 @@ from torch.utils.data import (
 
 from perdure.engine import order, rng, signals
 from perdure.errors import UsageError
+from perdure.events import printable
+
+_LISTED = 64  # sample ids in a message
 
 
 class Batch(NamedTuple):
     data: Any
     weight: float  # this rank's share of the global batch, times the number of ranks
     end: int  # how many samples the epoch has consumed once this batch is trained on
+    indices: str  # as text, which pinning and a worker's queue pass on at no cost
 
 
 class _Request(NamedTuple):
@@ -170,7 +174,12 @@ class _Fetcher:
                 samples = fetch_many(request.indices)
             else:
                 samples = [self.dataset[index] for index in request.indices]
-            return Batch(self._collate(samples), request.weight, request.end)
+            return Batch(self._collate(samples), request.weight, request.end, listed(request.indices))
+
+
+def listed(indices: list[Any]) -> str:
+    more = f" and {len(indices) - _LISTED:,} more" if len(indices) > _LISTED else ""
+    return printable(", ".join(map(str, indices[:_LISTED]))) + more
 
 
 def _start_worker(users_init: Callable[[int], None] | None, worker_id: int) -> None:

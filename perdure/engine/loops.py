@@ -4,8 +4,10 @@ import dis
 import inspect
 import weakref
 from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from typing import Any
 
+from perdure import faults
 from perdure.engine.boundaries import Boundaries
 from perdure.engine.feeds import Feed, feed_for, length_of
 from perdure.engine.position import Loop
@@ -13,6 +15,7 @@ from perdure.engine.reporter import Reporter
 from perdure.engine.schedule import Boundary
 from perdure.engine.tracked import Tracked
 from perdure.errors import UsageError
+from perdure.probe import probe
 
 
 class Loops:
@@ -22,6 +25,9 @@ class Loops:
         self._boundaries = boundaries
         self._reporter = reporter
         self._world_size = world_size
+        self._numbers = boundaries.inspector.numbers
+        self._probe = probe.current()
+        self._probe.follow_a_job()
         self.current = position.loops[position.loop] if position.loop is not None else Loop()
         self.feed: Feed | None = None  # while the body of a step runs
         self._epoch_count: int | None = None  # while `epochs` runs
@@ -148,6 +154,7 @@ class Loops:
                 self._cross(Boundary.EPOCH)
 
     def _next_epoch(self) -> None:
+        faults.point("after epoch", self._position.step)
         self.current.epoch += 1
         self.current.passes, self.current.open_pass = {}, None
         self._passes_entered.clear()
@@ -170,26 +177,39 @@ class Loops:
         tracked.use_feed(key, feed)
         tracked.arrive()
 
-        while not position.stopped and (total is None or loop.steps < total):
-            try:
-                batch = next(batches)
-            except StopIteration:
-                return True
-            self.feed, tracked.gradients.optimizer_stepped = feed, False
-            try:
-                yield batch
-            except GeneratorExit:
-                if tracked.gradients.optimizer_stepped:
-                    self._count_step(name)
-                raise
-            finally:
-                self.feed = None
-            self._count_step(name)
-            self._cross(Boundary.STEP, epoch_ending=self._epoch_count is not None and loop.passes[name] == length)
+        with self._probe.stepping():
+            while not position.stopped and (total is None or loop.steps < total):
+                try:
+                    batch = next(batches)
+                except StopIteration:
+                    return True
+                yield from self._step(feed, batch, name)
+                self._cross(Boundary.STEP, epoch_ending=self._epoch_count is not None and loop.passes[name] == length)
         self._cut_short = position.stopped and loop.passes[name] != length
         return loop.passes[name] == length
 
+    def _step(self, feed: Feed, batch: Any, name: str) -> Iterator[Any]:
+        step, loop, gradients = self._position.step, self.current, self._tracked.gradients
+        gradients.begin_step()
+        self._numbers.begin_step(step, partial(_describe_batch, feed, loop.epoch, loop.passes[name]))
+        if tracer := self._boundaries.tracer:
+            tracer.see_batch(batch)
+        faults.point("before step", step)
+        self.feed = feed
+        try:
+            if not self._numbers.skips(step):
+                yield batch
+        except GeneratorExit:
+            if gradients.optimizer_stepped:
+                self._count_step(name)
+            raise
+        finally:
+            self.feed = None
+        faults.point("after step", step)
+        self._count_step(name)
+
     def _count_step(self, name: str) -> None:
+        self._probe.step_ended()
         self._position.step += 1
         self.current.steps += 1
         self.current.passes[name] += 1
@@ -207,6 +227,11 @@ class Loops:
         agreed = self._boundaries.meet(boundary, may_exit=may_exit, epoch_ending=epoch_ending)
         self._reporter.progressed(self._position.step, self.current)
         self._boundaries.cross(boundary, agreed)
+
+
+def _describe_batch(feed: Feed, epoch: int, number: int) -> str:
+    ids = feed.sample_ids(number)
+    return f"batch {number:,} of epoch {epoch:,}" + (ids and f", with the samples {ids}")
 
 
 def _left_by_break() -> bool:

@@ -100,5 +100,9 @@ def _sample(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
 def _fingerprint(tensor: torch.Tensor) -> int:
     if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_meta or tensor.is_sparse:
         return 0  # lazy, or of a kind that the first snapshot judges
-    raw = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
+    return hashed(tensor)
+
+
+def hashed(tensor: torch.Tensor) -> int:
+    raw = tensor.detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8)
     return xxhash.xxh3_64_intdigest(raw.numpy().data)

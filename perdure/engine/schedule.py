@@ -37,6 +37,8 @@ class Ballot(NamedTuple):
     writer_busy: int
     no_free_slot: int
     copying: int
+    inquest: int
+    fingerprints_not_due: int
 
 
 class Action(enum.Enum):

@@ -5,15 +5,17 @@ from perdure.state.snapshot import SLOTS, SnapshotId
 
 
 class Slots:
-    """The *anchor* is the newest snapshot of which every host has given a peer a copy: the job goes back to it
-    when a host is lost. All ranks move it at the same boundary, so all of them always have it.
+    """The *anchor* is the newest snapshot that is known to be sound, and of which every host has given a peer a copy.
+
+    The job goes back to it when a host is lost or newer ones prove bad. All ranks move it at the same boundary, so
+    all of them always have it.
     """
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._newest = link.welcome.restored_slot
-        self._anchor = self._newest if link.welcome.has_peers else None
+        self._newest = self._anchor = link.welcome.restored_slot
         self._next_anchor: int | None = None
+        self._overtaken = False  # the anchor is newer than the next
         self._uncopied: SnapshotId | None = None
 
     def free(self, held: set[int]) -> list[int]:
@@ -32,9 +34,15 @@ class Slots:
     def advance_anchor(self) -> None:
         """Call this when no rank is waiting for a copy."""
         if self._next_anchor is not None:
-            self._anchor, self._next_anchor = self._next_anchor, None
+            self._anchor = self._anchor if self._overtaken else self._next_anchor
+            self._next_anchor, self._overtaken = None, False
+
+    def anchor_newest(self) -> None:
+        """For one that needs neither examining nor copying."""
+        if self._link.keeps_anchor:
+            self._anchor, self._overtaken = self._newest, self._next_anchor is not None
 
     def copy_newest(self) -> None:
-        if self._link.welcome.has_peers and self._uncopied and self._next_anchor is None:
+        if self._link.keeps_anchor and self._uncopied and self._next_anchor is None:
             self._link.copy(self._uncopied)
             self._next_anchor, self._uncopied = self._newest, None

@@ -14,8 +14,9 @@ import msgspec
 from perdure.engine.group import Group
 from perdure.errors import UsageError
 from perdure.events import Event, Notice, RunStarted, StopRequested, printable
+from perdure.findings import Finding
 from perdure.monitoring.narrator import Narrator
-from perdure.protocol import Backlog, Stop, Welcome
+from perdure.protocol import Backlog, Stop, Tainted, Welcome
 from perdure.run_dir import Launch, RunDir
 from perdure.state import locations
 from perdure.state.checkpoints import Checkpoints
@@ -23,7 +24,7 @@ from perdure.state.folders import open_folder
 from perdure.state.keeper import Keeper
 from perdure.state.scribe import WRITE_TIMEOUT, Scribe
 from perdure.state.settings import StateSettings
-from perdure.state.snapshot import Part, Share, Slot, SnapshotId, Source, Start, step_of
+from perdure.state.snapshot import Doubt, Part, Share, Slot, SnapshotId, Source, Start, step_of
 
 _NOTHING_SAVED = "nothing is saved: use perdure run, PERDURE_RUN_DIR or init(run_dir=...)"
 
@@ -42,7 +43,9 @@ class _Run(msgspec.Struct):
 class SoloLink:
     def __init__(self, group: Group, run_dir: Path | None) -> None:
         self.stop: Stop | None = None
-        self.copying = False
+        self.keeps_anchor = self.copying = False
+        self.rested = 0.0
+        self.tainted: Tainted | None = None
         self.backlog = Backlog()
         self.slots: list[Slot] = []
         self._group = group
@@ -75,6 +78,7 @@ class SoloLink:
             source=source,
             checkpoint_step=source.id.step if source else 0,
             start=None if source else run.start,
+            checks=settings.checks,
         )
 
     def emit(self, event: Event) -> None:
@@ -97,7 +101,10 @@ class SoloLink:
             snapshot.write = self._scribe.write(snapshot.files, self._part)
 
     def copy(self, id: SnapshotId) -> None:
-        raise AssertionError("without a daemon there are no peers")
+        raise AssertionError("without a daemon there is no anchor")
+
+    def condemn(self, finding: Finding) -> None:
+        self._keeper.distrust(Doubt(self.welcome.generation, finding.good_until))
 
     def held_slots(self) -> set[int]:
         if self._scribe:
@@ -123,7 +130,7 @@ class SoloLink:
             return
         # After an exception the other ranks come here too, most often with the same snapshot.
         newest = self._keeper.newest
-        if newest and not newest.write:
+        if newest and not newest.write and not newest.flaw(0):
             self._scribe.write(newest.files, self._part)
         if id := newest.files.id if newest else self._resumed_from:
             wait([self._scribe.finish(id, late_names)], WRITE_TIMEOUT)

@@ -7,10 +7,12 @@ from typing import Any
 import msgspec
 import torch
 
+from perdure import faults
 from perdure.engine import adapters, rng
 from perdure.engine.feeds import Feed, FeedState
 from perdure.engine.gradients import Gradients
 from perdure.engine.group import Group
+from perdure.engine.learned import Learned
 from perdure.engine.position import Position
 from perdure.engine.replicas import Wrappers, check_replicated, drifted
 from perdure.engine.weights import Weights
@@ -38,6 +40,7 @@ class Tracked:
         self._saved = saved  # until the script is back where that was captured
         self._weights = weights  # until the first loop
         self._objects: dict[str, adapters.Stateful] = {}
+        self.learned = Learned(self._objects)
         self._unclaimed: dict[str, Any] = {}
         self._replicated: dict[int, torch.Tensor] = {}
         self._models = adapters.Models()
@@ -134,6 +137,7 @@ class Tracked:
             elif not name.startswith(OURS):
                 self._unclaimed[name] = saved.load(name)
                 self._emit(Notice(f"{name} was saved but is not tracked now; it is kept until it is"))
+        faults.point("mid restore", self.position.step)
         self.gradients.restore(self._saved_gradients(saved))
         self.wrappers.restore(saved.load(OURS + "ddp"))
         source, device = saved.source, self._group.device
@@ -156,10 +160,16 @@ class Tracked:
             "ddp": self.wrappers.state(),
             "settings": self._settings,
         }
+        return self.scripts_state() | self._unclaimed | {OURS + key: value for key, value in ours.items()}
+
+    def scripts_state(self) -> dict[str, Any]:
         # Modules first: a tensor that is reachable in two ways is stored under the first key that leads to it.
         objects = sorted(self._objects.values(), key=lambda adapter: not isinstance(adapter, adapters.Module))
-        theirs = {adapter.name: adapter.state() for adapter in objects}
-        return theirs | self._unclaimed | {OURS + key: value for key, value in ours.items()}
+        return {adapter.name: adapter.state() for adapter in objects}
+
+    def target_ids(self) -> set[int]:
+        """Of the tracked objects and their parameters."""
+        return {id(adapter.target) for adapter in self._objects.values()} | {id(w.parameter) for w in self.learned}
 
     def replicated_ids(self) -> set[int]:
         """The tensors that all ranks have in common: the modules' parameters, and optimizers' state for them."""

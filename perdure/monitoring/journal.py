@@ -20,6 +20,7 @@ _FREQUENT = (
     events.SnapshotSkipped,
     events.SnapshotCopied,
     events.CheckpointSkipped,
+    events.StepTimes,
 )
 
 

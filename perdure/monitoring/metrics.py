@@ -86,6 +86,13 @@ class Metrics(Collector):
         for state in STATES:
             states.add_metric([state], state == progress.state)
         yield states
+        stages = GaugeMetricFamily("perdure_step_seconds", "A usual step, by stage.", labels=["rank", "stage"])
+        stragglers = GaugeMetricFamily("perdure_straggler", "1 for a rank that stays slow.", labels=["rank"])
+        for rank, times in progress.step_seconds.items():
+            stragglers.add_metric([str(rank)], rank in progress.stragglers)
+            for stage, seconds in times.items():
+                stages.add_metric([str(rank), stage], seconds)
+        yield from (stages, stragglers)
         values = GaugeMetricFamily("perdure_logged_value", "The last value given to job.log.", labels=["name"])
         for name, value in progress.values.items():
             values.add_metric([name], value)

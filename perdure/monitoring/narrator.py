@@ -4,6 +4,13 @@ from collections.abc import Callable
 
 from perdure import events
 
+_WORK = {
+    "data": "its data",
+    "forward": "the forward pass",
+    "backward": "the backward pass",
+    "optimizer": "the optimizer",
+}
+
 
 class Narrator:
     """Says what happens, and nothing twice that every generation would repeat."""
@@ -51,6 +58,13 @@ def sentence(event: events.Event) -> str | None:
             return f"resumed at step {step:,} from {tier}" + (f" in {seconds:.2f} s" if seconds else "")
         case events.Restarting(step=0):
             return "restarting from the beginning"
+        case events.Straggling(rank, host, True, excess, step, stage):
+            most = f", and spends the most on {_WORK[stage]}" if stage in _WORK else ""
+            return (
+                f"rank {rank} on {host} is slow: the others wait {excess:.2g} s of each {step:.2g} s step for it{most}"
+            )
+        case events.Straggling(rank, host):
+            return f"rank {rank} on {host} keeps up again"
         case events.StopRequested(signal):
             return f"{signal}: saving and stopping"
         case events.RunEnded(_, text) | events.Notice(text) | events.Waiting(text):

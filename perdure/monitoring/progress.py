@@ -29,6 +29,9 @@ class Progress:
         self.storage_up = True
         self.values: dict[str, float] = {}
         self.last_failure: str | None = None
+        self.phase: str | None = None
+        self.step_seconds: dict[int, dict[events.Stage, float]] = {}  # by rank, for this host's
+        self.stragglers: list[int] = []
         self._samples: deque[tuple[float, int]] = deque(maxlen=_RATE_WINDOW)
         self._latest = 0.0, 0
 
@@ -42,6 +45,7 @@ class Progress:
                 self._enter("running")
                 self.generation, self.restarts = event.generation, event.restarts
                 self.hosts, self.world_size = event.hosts, event.world_size
+                self.phase, self.step_seconds, self.stragglers = None, {}, []
             case events.Waiting():
                 self._enter("waiting")
             case events.RendezvousChanged():
@@ -53,6 +57,12 @@ class Progress:
                 self._advance(event)
             case events.LoopEnded():
                 self._enter("running")
+            case events.PhaseChanged():
+                self.phase = event.phase
+            case events.StepTimes():
+                self.step_seconds = event.ranks
+            case events.Straggling(rank, _, slow):
+                self.stragglers = sorted({*self.stragglers, rank} if slow else set(self.stragglers) - {rank})
             case events.SnapshotTaken():
                 self.snapshot_step = event.step
             case events.SnapshotCopied():

@@ -4,7 +4,7 @@ import mmap
 import os
 import threading
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,10 +12,11 @@ import torch
 import xxhash
 
 from perdure.errors import UsageError
+from perdure.state.finite import spans_of
 from perdure.state.layout import VALUES_KEY, Layout, Spec, slice_of
 from perdure.state.memory import free_memory
 from perdure.state.recall import Memo, RecallingEncoder
-from perdure.state.snapshot import Slot
+from perdure.state.snapshot import Slot, Span
 
 _MIN_VALUES_ROOM = 4096
 
@@ -83,6 +84,7 @@ class _Plan:
         self.layout = Layout([])
         self.keys: list[str] = []  # of its chunks
         self.digest = 0
+        self.guarded: list[Span] = []
         self._cut: list[int] = []
 
     def sources(self, tensors: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
@@ -91,7 +93,8 @@ class _Plan:
             sources[index] = self.layout.chunks[index].of(tensors)
         return sources
 
-    def follow(self, tensors: Mapping[str, torch.Tensor], places: Mapping[str, Any]) -> None:
+    def follow(self, tensors: Mapping[str, torch.Tensor], places: Mapping[str, Any]) -> bool:
+        """Whether the layout has changed."""
         # In columns: a tuple for each tensor would keep the garbage collector busy.
         values = tensors.values()
         specs: list[Any] = [
@@ -100,7 +103,7 @@ class _Plan:
             [t.shape for t in values],
             [*map(places.get, tensors)],
         ]
-        if specs != self._specs:
+        if changed := specs != self._specs:
             self._specs = specs
             # Sorted, because ranks may meet the same tensors in different orders.
             ordered = sorted(Spec(*spec) for spec in zip(*specs, strict=True))
@@ -108,6 +111,7 @@ class _Plan:
             self.keys = [chunk.spec.key for chunk in self.layout.chunks]
             self._cut = [index for index, chunk in enumerate(self.layout.chunks) if chunk.rows is not None]
             self.digest = xxhash.xxh32_intdigest(repr(ordered).encode())
+        return changed
 
 
 class Copies(NamedTuple):
@@ -145,8 +149,18 @@ class Capturer:
         """The same on ranks whose last snapshots agree on what is replicated, as their slices must."""
         return self._plans[0].digest
 
-    def arrange(self, state: Mapping[str, Any], replicated: Collection[int], slot: int) -> Copies:
-        """Lay `slot` out for `state`. `replicated` holds the ids of the tensors that all ranks have in common."""
+    @property
+    def guarded(self) -> list[list[Span]]:
+        return [plan.guarded for plan in self._plans]
+
+    def arrange(
+        self,
+        state: Mapping[str, Any],
+        replicated: Collection[int],
+        slot: int,
+        guarded: Callable[[], Collection[int]] = set,
+    ) -> Copies:
+        """Lay `slot` out for `state`. The ids are of the tensors that all ranks share, and that must be finite."""
         encoder = RecallingEncoder(self._memos)
         text, self._memos = encoder.text_of(state).encode(), encoder.memos
         common = {key: tensor for key, tensor in encoder.tensors.items() if id(tensor) in replicated}
@@ -162,7 +176,11 @@ class Capturer:
         copies = Copies([], [], [])
         self.sharded = encoder.sharded
         for plan, file, tensors in zip(self._plans, self._files[slot], (common, own), strict=True):
-            plan.follow(tensors, encoder.places)
+            if plan.follow(tensors, encoder.places):
+                ids = guarded()
+                plan.guarded = spans_of(
+                    plan.layout, {key for key in plan.keys if id(encoder.originals.get(key)) in ids}
+                )
             copies.targets.extend(file.views(plan.layout))
         self.setup_seconds = time.perf_counter() - setup_began
 

@@ -2,18 +2,28 @@
 
 import os
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from perdure.events import Emit, SnapshotTaken
-from perdure.state.snapshot import SLOTS, Files, Share, Slot, SnapshotId
+from perdure.state.finite import first_not_finite
+from perdure.state.snapshot import SLOTS, Doubt, Files, Share, Slot, SnapshotId, Span
 
 
 @dataclass
 class Snapshot:
     files: Files
     slots: list[int]  # by local rank
+    guarded: list[list[tuple[int, list[Span]]]]  # for each local rank, its files and the weights in them
     write: Future[None] | None = None  # of a checkpoint, for as long as that needs these slots
     wanted: bool = True
+    _flaws: dict[int, str | None] = field(default_factory=dict)
+
+    def flaw(self, local_rank: int) -> str | None:
+        """The key of a weight in that rank's share that is not finite. The first call reads them all."""
+        if local_rank not in self._flaws:
+            found = (first_not_finite(file, spans) for file, spans in self.guarded[local_rank])
+            self._flaws[local_rank] = next(filter(None, found), None)
+        return self._flaws[local_rank]
 
 
 class Keeper:
@@ -63,7 +73,8 @@ class Keeper:
         own = {rank: slot.own for rank, slot in enumerate(slots, self._first_rank)}
         label = max((share.label for share in shares.values()), key=lambda label: label.sharded)
         files = Files(label, [slot.replicated for slot in slots], own)
-        self._snapshots.append(Snapshot(files, numbers))
+        guarded = [list(zip(slot, shares[rank].guarded, strict=False)) for rank, slot in enumerate(slots)]
+        self._snapshots.append(Snapshot(files, numbers, guarded))
         self._emit(SnapshotTaken(id.step, files.size, max(share.stall for share in shares.values())))
         return self._snapshots[-1]
 
@@ -75,6 +86,10 @@ class Keeper:
         """The others are never restored again, but hold their slots while they are being written."""
         for snapshot in self._snapshots:
             snapshot.wanted &= snapshot.files.id == id
+
+    def distrust(self, doubt: Doubt) -> None:
+        for snapshot in self._snapshots:
+            snapshot.wanted &= not doubt.covers(snapshot.files.id)
 
     def unfinished_writes(self) -> list[Future[None]]:
         return [snapshot.write for snapshot in self._snapshots if snapshot.write and not snapshot.write.done()]

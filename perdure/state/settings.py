@@ -8,6 +8,7 @@ from typing import Any, Self
 from perdure.cadence import Cadence, Interval, Retention, parse_count, parse_snapshot_every, parse_switch
 from perdure.errors import UsageError
 from perdure.events import printable
+from perdure.findings import Checks, parse_compare_every, parse_on_bad_numbers
 from perdure.state.folders import open_folder
 from perdure.state.snapshot import Start
 
@@ -20,6 +21,8 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "resume_from": str,
     "weights_only": parse_switch,
     "allow_pickle": parse_switch,
+    "on_bad_numbers": parse_on_bad_numbers,
+    "compare_every": parse_compare_every,
 }
 
 
@@ -28,6 +31,7 @@ class StateSettings:
         self.cadence = Cadence(given.snapshot_every, given.checkpoint_every or Cadence().checkpoint_every)
         self.retention = Retention(given.keep_last or Retention().last, given.keep_every)
         self.checkpoint_dir = str(open_folder(given.checkpoint_dir)) if given.checkpoint_dir else None
+        self.checks = Checks(given.on_bad_numbers or Checks().on_bad_numbers, given.compare_every)
         self.start = None
         if given.resume_from:
             self.start = Start(os.fsencode(given.resume_from), bool(given.weights_only), bool(given.allow_pickle))

@@ -28,6 +28,16 @@ def local_part(tensor: torch.Tensor) -> tuple[torch.Tensor, Place | None]:
     return torch_private.local_tensor(sharded), _place(sharded.shape, sharded.device_mesh, sharded.placements)
 
 
+def is_finite(tensor: torch.Tensor) -> bool:
+    """Of this rank's part. It waits for the accelerator."""
+    local = local_part(tensor)[0].detach()
+    local = torch_private.uncoalesced_parts(local)[1] if local.is_sparse else local
+    if type(local) not in PLAIN or local.is_meta or not (local.is_floating_point() or local.is_complex()):
+        return True
+    local = local.float() if local.element_size() == 1 else local
+    return bool(local.sum().isfinite() or local.isfinite().all())  # the first is far quicker, but may overflow
+
+
 def is_partial(tensor: Any) -> bool:
     return any(placement.is_partial() for placement in tensor.placements)
 

@@ -83,6 +83,24 @@ class Part(Struct, frozen=True):
     count: int
 
 
+class Span(NamedTuple):
+    """Bytes of a slot's file that hold weights of one type."""
+
+    dtype: str
+    begin: int
+    end: int
+
+
+class Doubt(Struct, frozen=True):
+    """Bad numbers or replicas that differ have been found, so one generation's later snapshots are not to be used."""
+
+    generation: int
+    good_until: int
+
+    def covers(self, id: SnapshotId) -> bool:
+        return id.generation == self.generation and id.step > self.good_until
+
+
 class Share(Struct, frozen=True):
     """One rank's word that its part of a snapshot is in one of its slots."""
 
@@ -90,6 +108,7 @@ class Share(Struct, frozen=True):
     slot: int
     stall: float
     durable: bool = False
+    guarded: list[list[Span]] = []  # what must be finite, in each of the slot's files
 
 
 class Source(Struct, frozen=True):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from faults import point
+from faults import ACTIONS, point
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
@@ -23,6 +23,7 @@ class Augmented(torch.utils.data.Dataset):
         return len(self.inputs)
 
     def __getitem__(self, index):
+        point("sample", job.epoch)
         noise = torch.randn(16) * random.random() * np.random.rand()
         return self.inputs[index] + noise / 10, int(self.inputs[index, :4].argmax())
 
@@ -54,6 +55,20 @@ def copy_in_two_halves(targets, sources, *_):
     copy_all(targets[half:], sources[half:])
 
 
+def spoil(tensor, value):
+    tensor.detach().view(-1)[5] = value
+
+
+def spoil_a_gradient():
+    hook = model.module.head.bias.register_hook(lambda gradient: hook.remove() or gradient * torch.nan)
+
+
+ACTIONS |= {
+    "spoil the batch": lambda: spoil(x, torch.nan),
+    "spoil a gradient": spoil_a_gradient,
+    "spoil a moment": lambda: spoil(optimizer.state[model.module.head.weight]["exp_avg_sq"], torch.inf),
+    "flip a bit": lambda: model.module.mix.weight.detach().view(torch.int32)[1, 2].bitwise_xor_(1 << 12),
+}
 copy_all, torch._foreach_copy_ = torch._foreach_copy_, copy_in_two_halves
 
 job = perdure.init()

@@ -1,6 +1,6 @@
-"""Faults that a test script inflicts on itself, each once, at points that it names."""
+"""More faults for a test script to inflict on itself, at points that it names."""
 
-import json
+import ctypes
 import os
 import signal
 import time
@@ -8,24 +8,13 @@ from pathlib import Path
 
 import psutil
 
-PLANNED = json.loads(os.environ.get("FAULTS", "[]"))
+from perdure.faults import ACTIONS, point
 
-
-def point(name, step):
-    for number, fault in enumerate(PLANNED):
-        if (fault["at"], fault["step"], fault["rank"]) == (name, step, int(os.environ.get("RANK", 0))):
-            marker = Path(f"fault-{number}")
-            if not marker.exists():
-                marker.touch()
-                ACTIONS[fault["do"]]()
+__all__ = ["ACTIONS", "daemon", "point"]
 
 
 def daemon():
     return psutil.Process().parent().parent()
-
-
-def fail():
-    raise ValueError("a planted fault")
 
 
 def pause():
@@ -34,12 +23,36 @@ def pause():
         time.sleep(0.01)
 
 
-ACTIONS = {
-    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+def sleep_forever():
+    time.sleep(10**6)
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+    sleep_forever()  # it is woken to give its stack, and must not run on into the next fault
+
+
+def hold_the_gil():
+    mutex = ctypes.create_string_buffer(64)
+    for _ in range(2):
+        ctypes.PyDLL(None).pthread_mutex_lock(mutex)
+
+
+def spin(seconds=10**6):
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        pass
+
+
+ACTIONS |= {
     "term": lambda: os.kill(os.getpid(), signal.SIGTERM),
-    "raise": fail,
     "pause": pause,
     "debug": lambda: breakpoint(),
     "kill fork server": lambda: (psutil.Process().parent().kill(), time.sleep(60)),
     "kill daemon": lambda: (daemon().kill(), time.sleep(60)),
+    "sleep": sleep_forever,
+    "freeze": freeze,
+    "hold the GIL": hold_the_gil,
+    "spin": spin,
+    "work for a while": lambda: spin(5),
 }

@@ -44,6 +44,7 @@ while Path("hold-start").exists():
 for epoch in job.epochs(EPOCHS):
     for samples in job.steps(loader):
         point("step", job.step)
+        assert not os.path.exists(os.environ.get("FAILS_WHILE", ""))
         optimizer.zero_grad()
         job.backward(model(epoch, samples))
         optimizer.step()
@@ -51,7 +52,7 @@ for epoch in job.epochs(EPOCHS):
         with open(f"steps-{job.rank}", "a") as trained:
             print(job.step, file=trained)
         publish(place, {"rank": job.rank, "world_size": job.world_size, "step": job.step})
-        time.sleep(0.05)
+        time.sleep(0.05 + float(os.environ.get("SLOWNESS", 0)))
     if Path("enough").exists():
         job.stop()
 

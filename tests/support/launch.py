@@ -13,11 +13,12 @@ import time
 import urllib.error
 import urllib.request
 from contextlib import suppress
-from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import psutil
 import pytest
+
+from perdure.faults import environment as planting
 
 TESTS = Path(__file__).parents[1]
 SCRIPTS = TESTS / "scripts"
@@ -25,14 +26,6 @@ CLASSIFIER = SCRIPTS / "classifier.py"
 PERDURE = [sys.executable, "-P", "-m", "perdure"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 PATIENCE = 120
-
-
-@dataclass
-class Fault:
-    at: str
-    step: int
-    rank: int = 0
-    do: str = "kill"
 
 
 def unavailable(reason):
@@ -132,7 +125,7 @@ class Host:
 
     def launch(self, *command, faults=(), env=None, **streams):
         inherited = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
-        ours = {"FAULTS": json.dumps([asdict(fault) for fault in faults]), "CUDA_VISIBLE_DEVICES": ""}
+        ours = planting(faults, self.folder) | {"CUDA_VISIBLE_DEVICES": ""}
         self._runs.append(Run(self.folder, command, inherited | ours | (env or {}), **streams))
         return self._runs[-1]
 

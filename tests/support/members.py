@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 
 from torch.distributed.elastic.rendezvous import RendezvousParameters
 
+from perdure.daemon.decisions import Policy
 from perdure.daemon.rendezvous.handler import NoArchive
 from perdure.daemon.rendezvous.membership import Membership, new_host_id
 from perdure.daemon.rendezvous.records import Ready, Report
@@ -20,7 +21,7 @@ def settings(endpoint, nnodes=(1, 2), backend="etcd-v3", **conf):
 class Peer(Membership):
     def __init__(self, settings):
         self.waiter, self.events = Waiter(), []
-        super().__init__(settings, new_host_id(), NoArchive("run"), 1000, self.waiter, self.events.append)
+        super().__init__(settings, new_host_id(), NoArchive("run"), Policy(1000), self.waiter, self.events.append)
 
     async def regroup(self):
         """The ids in the next group that runs."""

@@ -7,6 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from perdure.channel import MAX_DESCRIPTORS
+from perdure.daemon.health.activity import Tidings
 from perdure.daemon.peers import wire
 from perdure.daemon.rendezvous.records import Card, Farewell
 from perdure.state.snapshot import Label, SnapshotId
@@ -28,6 +29,7 @@ class Watch(_Message, frozen=True):
 class Beat(_Message, frozen=True):
     farewell: Farewell | None
     called_back: bool
+    tidings: Tidings
 
 
 class Parcel(_Message, frozen=True):

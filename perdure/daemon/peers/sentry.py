@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 
+from perdure.daemon.health.activity import Activity
 from perdure.daemon.peers import wire
 from perdure.daemon.peers.messages import Beat, Watch, call
 from perdure.daemon.rendezvous.records import Card, Farewell, Loss
@@ -18,8 +19,11 @@ _CALL_BACK_TIMEOUT = 0.5  # it holds up a beat
 
 
 class _Post:
-    def __init__(self, card: Card, request: Watch, key: bytes, ttl: int, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, card: Card, request: Watch, key: bytes, ttl: int, activity: Activity, on_change: Callable[[], None]
+    ) -> None:
         self.request = request
+        self._activity = activity
         self.met = self.closed = self.called_back = False
         self.farewell: Farewell | None = None
         # Counted in this host's own ticks, so that one that was frozen itself does not blame the others.
@@ -51,6 +55,7 @@ class _Post:
                         self.called_back = beat.called_back
                         self.farewell, self.missed, self.closed = beat.farewell, 0, False
                         self.met = answered = True
+                        self._activity.hear(beat.tidings)
                         if news:
                             self._on_change()
             except wire.FAILURES as error:
@@ -61,8 +66,9 @@ class _Post:
 
 
 class Sentry:
-    def __init__(self, key: bytes, ttl: int, on_change: Callable[[], None]) -> None:
+    def __init__(self, key: bytes, ttl: int, activity: Activity, on_change: Callable[[], None]) -> None:
         self._key = key
+        self._activity = activity
         self._ttl = ttl
         self._on_change = on_change
         self._posts: dict[str, _Post] = {}
@@ -81,9 +87,10 @@ class Sentry:
         posts = {}
         for card in ring:
             if card.id in self._posts and (not newcomer or self._posts[card.id].request.newcomer):
-                post = posts[card.id] = self._posts.pop(card.id)
+                post = self._posts.pop(card.id)
             else:
-                post = posts[card.id] = _Post(card, Watch(newcomer), self._key, self._ttl, self._on_change)
+                post = _Post(card, Watch(newcomer), self._key, self._ttl, self._activity, self._on_change)
+            posts[card.id] = post
             if card.id in leased and not post.doubtful:
                 break
         for post in self._posts.values():
@@ -105,7 +112,7 @@ class Sentry:
 
 
 async def answer_watch(
-    connection: wire.Connection, request: Watch, key: bytes, farewell: Callable[[], Farewell | None]
+    connection: wire.Connection, request: Watch, key: bytes, activity: Activity, farewell: Callable[[], Farewell | None]
 ) -> None:
     """A newcomer that could reach the seats, and not be reached, would break each group that it joined."""
     called_back = False
@@ -114,6 +121,6 @@ async def answer_watch(
             with suppress(*wire.FAILURES):
                 async with call(request.newcomer, key, _CALL_BACK_TIMEOUT):
                     called_back = True
-        connection.send(Beat(farewell(), called_back))
+        connection.send(Beat(farewell(), called_back, activity.tidings()))
         with suppress(TimeoutError):
             await connection.receive(Watch, BEAT)  # nothing comes but the connection's end

@@ -14,7 +14,7 @@ from torch.distributed import TCPStore
 from torch.distributed.elastic import rendezvous
 
 from perdure.daemon import addresses
-from perdure.daemon.decisions import End
+from perdure.daemon.decisions import End, Policy
 from perdure.daemon.rendezvous.membership import Membership, TimedOut, new_host_id
 from perdure.daemon.rendezvous.records import Plan, Ready, Report
 from perdure.daemon.rendezvous.settings import Settings
@@ -107,7 +107,9 @@ class EtcdHandler(rendezvous.RendezvousHandler):
     async def _join(self) -> Membership:
         say = Narrator(logging.getLogger(__name__).warning)
         archive = NoArchive(self._parameters.run_id)
-        membership = Membership(self._settings, new_host_id(), archive, sys.maxsize, self._waiter, say)
+        membership = Membership(
+            self._settings, new_host_id(), archive, Policy(sys.maxsize, exclude_after=0), self._waiter, say
+        )
         try:
             await membership.join("torchrun", 1, "", lambda: False)
         except UsageError:

@@ -12,6 +12,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from perdure.daemon import addresses
+from perdure.daemon.decisions import Policy
+from perdure.daemon.health.activity import Activity
 from perdure.daemon.peers import wire
 from perdure.daemon.peers.messages import Errand, Request, Watch, port_key
 from perdure.daemon.peers.sentry import Sentry, answer_watch
@@ -41,16 +43,17 @@ class Membership:
     me: Member
 
     def __init__(
-        self, settings: Settings, id: str, archive: Archive, max_restarts: int | None, waiter: Waiter, emit: Emit
+        self, settings: Settings, id: str, archive: Archive, policy: Policy, waiter: Waiter, emit: Emit
     ) -> None:
         self.id = id
         self.plan = Plan()  # the one that this host is acting on
         self.job = settings.id or (archive.run_id if settings.backend == "etcd" else "")
         self.key = settings.job_key(self.job)
+        self.activity = Activity()
         self.on_request: Callable[[wire.Connection, Errand], Awaitable[None]] | None = None
         self._settings = settings
         self._archive = archive
-        self._max_restarts = max_restarts
+        self._policy = policy
         self._waiter = waiter
         self._emit = emit
         self._joined = self._closed = self._was_seated = False
@@ -58,7 +61,7 @@ class Membership:
         self._problem: str | None = None
         self._server: wire.Server | None = None
         self._planning: asyncio.Task[None] | None = None
-        self._sentry = Sentry(self.key, settings.ttl, self._changed)
+        self._sentry = Sentry(self.key, settings.ttl, self.activity, self._changed)
         self._board = self._open_board()
 
     @property
@@ -188,7 +191,7 @@ class Membership:
     async def _answer(self, connection: wire.Connection) -> None:
         request = await connection.receive(Request)
         if isinstance(request, Watch):
-            await answer_watch(connection, request, self.key, lambda: self.me.farewell)
+            await answer_watch(connection, request, self.key, self.activity, lambda: self.me.farewell)
         elif self.on_request:
             await self.on_request(connection, request)
 
@@ -221,7 +224,7 @@ class Membership:
 
     def _plan(self, view: View) -> None:
         async def work_out_and_propose(version: int) -> None:
-            plan = await asyncio.to_thread(next_plan, view, self._archive, self._max_restarts)
+            plan = await asyncio.to_thread(next_plan, view, self._archive, self._policy)
             self._board.propose(plan, version)
 
         if self._planning and self._planning.done():
@@ -266,6 +269,8 @@ class Membership:
             silent = [view.seats[id] for id in self.me.losses]
             return f"no answer from {silent[0].name} at {silent[0].address} port {silent[0].port}" if silent else ""
         if self.seat is None and self.me.card not in view.next_seats:
+            if self.id in self.plan.benched:
+                return "waiting as a last resort: this host was left out"
             if self.me.card.node_rank is not None:
                 return f"waiting as a spare: another host has --node-rank={self.me.card.node_rank}"
             return f"waiting as a spare: the job has its {plural(terms.max_hosts, 'host')}"

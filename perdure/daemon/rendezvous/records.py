@@ -5,8 +5,10 @@ from typing import Literal
 from msgspec import Struct
 
 from perdure.daemon.decisions import End, Ending, History
+from perdure.daemon.health.culprit import Hang
 from perdure.events import WorkerFailed
-from perdure.state.snapshot import Label, Part, SnapshotId, Start, step_of
+from perdure.findings import Checks
+from perdure.state.snapshot import Doubt, Label, Part, SnapshotId, Start, step_of
 
 PROTOCOL = 1
 
@@ -73,10 +75,12 @@ class Report(Struct, frozen=True):
     interrupted: it did so on news from another host.
     """
 
-    outcome: Literal["finished", "paused", "dismissed", "interrupted", "failed"]
+    outcome: Literal["finished", "paused", "dismissed", "interrupted", "failed", "hung"]
     endings: list[Ending] = []
     step: int | None = None
     late_names: list[str] = []
+    optimizer_steps: int | None = None  # of a script that does not use perdure
+    hang: Hang | None = None
 
 
 class Ready(Struct, frozen=True):
@@ -84,6 +88,7 @@ class Ready(Struct, frozen=True):
 
     holdings: list[Holding]
     store_port: int  # already listening, in case it is given rank 0
+    doubt: Doubt | None = None
 
 
 class Member(Struct, frozen=True):
@@ -93,6 +98,7 @@ class Member(Struct, frozen=True):
     # The rest is about one plan, and means nothing under another.
     generation: int = -1
     supplied: bool = False  # it needs nothing more from other hosts' memory
+    slow: bool = False  # it asks for a spare to take its place
     losses: dict[str, Loss] = {}
     report: Report | None = None
     ready: Ready | None = None
@@ -126,6 +132,7 @@ class Plan(Struct, frozen=True):
     seats: list[Card] = []
     vacant: list[int] = []  # the places among the seats that newcomers fill first
     leavers: list[Card] = []
+    benched: list[str] = []  # hosts that kept failing or were slow, and get a seat only if the job needs them
     store_port: int = 0
     shared: bool = True  # whether all hosts see one run directory
     origin: Origin | None = None
@@ -133,6 +140,8 @@ class Plan(Struct, frozen=True):
     writers: dict[str, Duty] = {}  # of a checkpoint of the origin
     heirs: dict[str, list[int]] = {}  # who takes over the ranks that only leavers have
     history: History = History()
+    checks: Checks = Checks()
+    remedy: str | None = None  # what is done about the failure, beside a restart
     failure: WorkerFailed | None = None  # that ended the generation before
     step_reached: int | None = None  # by that generation
     end: End | None = None
@@ -162,6 +171,9 @@ class Plan(Struct, frozen=True):
     def ranks_at(self, index: int) -> range:
         first = sum(card.ranks for card in self.seats[:index])
         return range(first, first + self.seats[index].ranks)
+
+    def host_of(self, rank: int) -> Card:
+        return next(card for index, card in enumerate(self.seats) if rank in self.ranks_at(index))
 
     def card_of(self, host: str) -> Card | None:
         return next((card for card in self.seats + self.leavers if card.id == host), None)

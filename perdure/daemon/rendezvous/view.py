@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from perdure.daemon.rendezvous.records import Card, Holding, Loss, Member, Plan, Report, Terms
 
 
@@ -53,22 +55,44 @@ class View:
     @property
     def holdings(self) -> dict[str, list[Holding]]:
         """Only seats count: any other host's memory is from a history that was not kept."""
-        return {member.card.id: member.ready.holdings for member in self.veterans if member.ready}
+        ready = {member.card.id: member.ready for member in self.veterans if member.ready}
+        doubts = {each.doubt for each in ready.values() if each.doubt}
+        return {
+            id: [holding for holding in each.holdings if not any(doubt.covers(holding.label.id) for doubt in doubts)]
+            for id, each in ready.items()
+        }
 
     @cached_property
     def next_row(self) -> list[Card | None]:
         """The seats that the next plan would have, with None where a host has gone and none has come."""
+        left_out: set[str] = set()
+        row, benched = self._row(left_out), self.plan.benched
+        for id in [*benched, *(id for id, member in self.current.items() if member.slow)]:
+            needed = min(_hosts(row), self.terms.min_hosts) if id in benched else _hosts(row)
+            if _hosts(without := self._row(left_out | {id})) >= needed:
+                row, left_out = without, left_out | {id}
+        return row
 
-        def stays(id: str) -> bool:
-            return id not in self.lost and not (id in self.members and self.members[id].leaving)
+    @property
+    def displaced(self) -> list[Card]:
+        """The seats that the next plan would take from hosts that are willing to stay."""
+        return [card for card in self.plan.seats if self._stays(card.id) and card not in self.next_row]
 
-        row: list[Card | None] = [card if stays(card.id) else None for card in self.plan.seats]
+    def benching(self, hosts: list[str]) -> "View":
+        return View(replace(self.plan, benched=hosts), self.members, self.terms)
+
+    def _stays(self, id: str) -> bool:
+        return id not in self.lost and not (id in self.members and self.members[id].leaving)
+
+    def _row(self, left_out: set[str]) -> list[Card | None]:
+        row = [card if self._stays(card.id) and card.id not in left_out else None for card in self.plan.seats]
         for index in self.plan.vacant:
             row.insert(index, None)
         node_ranks = {card.node_rank for card in row if card}
         for id, member in self.ready.items():
             card = member.card
-            if id in self.seats or member.leaving or (card.node_rank is not None and card.node_rank in node_ranks):
+            rank_taken = card.node_rank is not None and card.node_rank in node_ranks
+            if id in self.seats or id in left_out or member.leaving or rank_taken:
                 continue
             if None in row:
                 row[row.index(None)] = card
@@ -89,7 +113,13 @@ class View:
 
     @cached_property
     def wants_to_grow(self) -> bool:
-        return len(self.next_seats) > len(self.seats) and not self.reports
+        """Or to give a spare the seat of a host that is slow or keeps failing."""
+        unwanted = self.plan.benched or any(member.slow for member in self.current.values())
+        return (len(self.next_seats) > len(self.seats) or bool(unwanted and self.displaced)) and not self.reports
+
+    @property
+    def hung(self) -> bool:
+        return any(report.hang for report in self.reports.values())
 
     @property
     def settled(self) -> bool:
@@ -123,5 +153,9 @@ class View:
         return "finished" in outcomes and outcomes.count("finished") + unheard == len(self.seats)
 
     def _someone_is_departing(self) -> bool:
-        leavers = {card.id for card in self.plan.leavers}
+        leavers = {card.id for card in self.plan.leavers} - set(self.plan.benched)
         return any(id in leavers or (member.leaving and id not in self.seats) for id, member in self.members.items())
+
+
+def _hosts(row: list[Card | None]) -> int:
+    return len(row) - row.count(None)

@@ -11,9 +11,10 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import NamedTuple, NoReturn
 
-from perdure import last_words
+from perdure import last_words, probe
 from perdure.daemon.warm.messages import Preload
 from perdure.protocol import Unfit
+from perdure.variables import ADDRESS_VARIABLE
 
 # What native code reads as it loads. Reads made from Python are recorded as they happen.
 _NATIVE_PREFIXES = {
@@ -89,6 +90,8 @@ class Gates(MetaPathFinder, Loader):
             gate.modules[name].default_generator.seed()
         if not self._closed:
             sys.meta_path.remove(self)
+        if name == "torch":
+            probe.on_torch_import()
 
     def _hide(self) -> None:
         for name, gate in reversed(self._closed.items()):
@@ -101,7 +104,7 @@ class Gates(MetaPathFinder, Loader):
     def _refuse_if_environment_differs(self, name: str, gate: _Gate) -> None:
         prefixes = _NATIVE_PREFIXES.get(name, ())
         watched = gate.read | {key for key in (*gate.environment, *os.environ) if key.startswith(prefixes)}
-        now = {key: os.environ.get(key) for key in sorted(watched - _HARMLESS)}
+        now = {key: os.environ.get(key) for key in sorted(watched - _HARMLESS - {ADDRESS_VARIABLE})}
         changed = {key: value for key, value in now.items() if value != gate.environment.get(key)}
         if changed:
             _refuse(Unfit(f"the script sets {', '.join(changed)} before it imports {name}", name, changed))

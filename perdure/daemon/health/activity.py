@@ -1,0 +1,39 @@
+"""When any rank of the job last moved, as far as this host has heard."""
+
+import time
+
+from msgspec import Struct
+
+
+class Tidings(Struct, frozen=True):
+    """What each heartbeat carries round the ring of hosts. It needs no board, and no clocks that agree."""
+
+    still_for: float = 0.0
+    unadvanced_for: float = 0.0
+    work: list[float] = []  # for each of the sender's ranks, the share of a step in which it does not wait
+
+
+class Activity:
+    def __init__(self) -> None:
+        self._paused = 0.0
+        self.moved = self.advanced = self.now()
+        self.work: list[float] = []
+        self.neighbours_work: list[float] = []
+
+    def now(self) -> float:
+        return time.monotonic() - self._paused
+
+    def discount(self, seconds: float) -> None:
+        """For time in which this daemon did not run either, as in a suspended job."""
+        self._paused += seconds
+        self.moved, self.advanced = min(self.moved, self.now()), min(self.advanced, self.now())
+
+    def note(self, moved: float, advanced: float) -> None:
+        self.moved, self.advanced = max(self.moved, moved), max(self.advanced, advanced)
+
+    def tidings(self) -> Tidings:
+        return Tidings(self.now() - self.moved, self.now() - self.advanced, self.work)
+
+    def hear(self, tidings: Tidings) -> None:
+        self.note(self.now() - tidings.still_for, self.now() - tidings.unadvanced_for)
+        self.neighbours_work = tidings.work

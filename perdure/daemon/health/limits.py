@@ -1,0 +1,32 @@
+"""How long a job may stand still, or be held up."""
+
+from typing import Self
+
+from msgspec import Struct
+
+from perdure.errors import UsageError
+
+HANG_TIMEOUT = 300.0
+STEP_FACTOR = 10
+
+_STARTUP_FACTOR, _SHORTEST_STARTUP = 12, 120.0
+
+
+class Limits(Struct, frozen=True):
+    hang: float  # 0 for no limits at all
+    step: float
+    startup: float
+    slowness: float | None  # after which a spare is asked for
+
+    @classmethod
+    def of(cls, hang: float, step: float | None, startup: float | None, slowness: float | None) -> Self:
+        if 0 < hang < 1:
+            raise UsageError(f"--hang-timeout is at least 1 s, or 0 to turn it off, not {hang:g} s")
+        for flag, seconds in (("--step-timeout", step), ("--startup-timeout", startup)):
+            if seconds is not None and not hang:
+                raise UsageError(f"{flag} has no effect with --hang-timeout=0")
+            if seconds is not None and seconds < hang:
+                raise UsageError(f"{flag} ({seconds:g} s) is shorter than --hang-timeout ({hang:g} s)")
+        return cls(
+            hang, step or STEP_FACTOR * hang, startup or max(_STARTUP_FACTOR * hang, _SHORTEST_STARTUP), slowness
+        )

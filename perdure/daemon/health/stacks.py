@@ -1,0 +1,79 @@
+"""Having a hung rank's processes write out their stacks."""
+
+import asyncio
+import os
+import re
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from perdure.daemon.health.culprit import Condition, Sighting, waits_for_loader
+from perdure.daemon.health.vitals import Probed, Vitals
+from perdure.protocol import STACK_SIGNAL
+
+_PATIENCE = 1.0
+_LOOK = 0.02  # a signal handler cannot say when it is done
+_MAX_STACK, _MAX_HELPERS = 4000, 8  # these go on the board
+
+
+def condition_of(pid: int, vitals: Vitals) -> Condition | None:
+    with suppress(psutil.Error):
+        status = psutil.Process(vitals.trainer.pid if vitals.trainer else pid).status()
+        if status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+            return "is stopped"
+        if status == psutil.STATUS_DISK_SLEEP:
+            return "is stuck in the kernel"
+    return None if vitals.answers else "holds the GIL"
+
+
+async def sight(rank: int, vitals: Vitals, condition: Condition | None) -> tuple[Sighting, str]:
+    """Also gives the whole text: every thread of the trainer and of its children."""
+    if not (trainer := vitals.trainer):
+        return Sighting(rank, condition=condition), "It has not imported torch, so it cannot be asked for its stack.\n"
+    collectives, overdue = trainer.collectives, bool(vitals.overdue())
+    text, helpers = await _dump(trainer.pid, trainer), []
+    stack = _main_thread(text)
+    with suppress(psutil.Error):
+        for child in psutil.Process(trainer.pid).children(recursive=True):
+            own = next((probed for probed in vitals.probed.values() if probed.pid == child.pid), trainer)
+            if dump := await _dump(child.pid, own):
+                text += f"\nIts child, process {child.pid}:\n{dump}"
+                helpers.append(_main_thread(dump))
+    fetching = dict.fromkeys(helper for helper in helpers if "/fetch.py" in helper or "/dataloader.py" in helper)
+    shown = list(fetching or dict.fromkeys(helpers))[:_MAX_HELPERS] if waits_for_loader(stack) else []
+    described = "".join(f"Stack of a loader worker:\n{helper}" for helper in shown)
+    return Sighting(rank, stack, described, condition, collectives, overdue), text
+
+
+async def _dump(pid: int, probed: Probed) -> str:
+    with suppress(OSError, psutil.Error):
+        if not _handles_the_signal(pid):  # it would die of it
+            return ""
+        begin = size = os.fstat(probed.stacks).st_size
+        stopped = psutil.Process(pid).status() == psutil.STATUS_STOPPED
+        os.kill(pid, STACK_SIGNAL)
+        if stopped:
+            os.kill(pid, signal.SIGCONT)  # the handler runs before anything else does
+        for _ in range(round(_PATIENCE / _LOOK)):
+            await asyncio.sleep(_LOOK)
+            last, size = size, os.fstat(probed.stacks).st_size
+            if begin < size == last:
+                break
+        if stopped:
+            os.kill(pid, signal.SIGSTOP)
+        return os.pread(probed.stacks, size - begin, begin).decode(errors="backslashreplace")
+    return ""
+
+
+def _handles_the_signal(pid: int) -> bool:
+    caught = re.search(rb"^SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_bytes(), re.MULTILINE)
+    return bool(caught and int(caught[1], 16) >> (STACK_SIGNAL - 1) & 1)
+
+
+def _main_thread(dump: str) -> str:
+    """It comes last. Its outermost calls in a warm worker are the fork server's."""
+    lines = dump.rpartition("(most recent call first):\n")[2].splitlines(keepends=True)
+    text = "".join(line for line in lines if "/perdure/daemon/warm/" not in line and '"<string>", line 1 ' not in line)
+    return text if len(text) <= _MAX_STACK else text[: text.rfind("\n", 0, _MAX_STACK) + 1] + "  ...\n"

@@ -1,0 +1,114 @@
+"""What is known of one rank's progress, from its probe's pulses and its processes' clocks."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import psutil
+
+from perdure.daemon.health.limits import STEP_FACTOR, Limits
+from perdure.events import Stage
+from perdure.protocol import PULSE, Phase, Pulse, Standing
+from perdure.state.snapshot import Descriptor
+
+_WORKING = 0.05  # of a core. An idle loader worker or a logger's helper uses less
+_CPU_WINDOW = 0.4  # the kernel counts in hundredths of a second
+
+
+class Probed:
+    """One of a rank's processes that has imported torch."""
+
+    def __init__(self, pid: int, stacks: int) -> None:
+        self.pid = pid
+        self.stacks = Descriptor(stacks)  # the file to which it and its forked children write theirs
+        self.standing = Standing()
+        self.collectives: dict[str, int] = {}
+        self.heard = 0.0
+
+
+class Vitals:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.probed: dict[object, Probed] = {}
+        self.times: dict[Stage, float] | None = None  # until they are taken
+        self._clock = clock
+        self._moved = self._advanced = clock()
+        self._has_stepped = False
+        self._phases: dict[Phase, float] = {}  # when each began
+        self._cpu: tuple[float, float] | None = None  # when it was read, and the reading
+
+    @property
+    def trainer(self) -> Probed | None:
+        """The others are its launcher or its loader workers."""
+        return max(self.probed.values(), key=lambda p: (p.standing.uses_job, p.standing.has_stepped), default=None)
+
+    @property
+    def phase(self) -> str | None:
+        return next((phase.name for phase in reversed(self._phases)), None)
+
+    @property
+    def starting(self) -> bool:
+        return not self._has_stepped
+
+    @property
+    def answers(self) -> bool:
+        """Its probe needs the GIL."""
+        return not self.trainer or self._clock() - self.trainer.heard < 3 * PULSE
+
+    def attach(self, channel: object, probed: Probed) -> None:
+        self.probed[channel], probed.heard = probed, self._clock()
+
+    def hear(self, probed: Probed, message: Standing | Pulse) -> None:
+        probed.heard = now = self._clock()
+        if isinstance(message, Standing):
+            probed.standing = message
+        if probed is not self.trainer:
+            return
+        if isinstance(message, Standing):
+            self._moved = self._advanced = now
+            self._has_stepped |= message.has_stepped
+            self._phases = {phase: self._phases.get(phase, now) for phase in message.phases}
+        else:
+            self._moved = now if message.moved else self._moved
+            self._advanced = now if message.advanced else self._advanced
+            probed.collectives, self.times = message.collectives, message.times or self.times
+
+    def excuse(self) -> None:
+        """Start all its clocks afresh."""
+        self._moved = self._advanced = now = self._clock()
+        self._phases = dict.fromkeys(self._phases, now)
+
+    def look_at_children(self, pid: int) -> None:
+        """Work that it has handed to a compiler or a loader worker counts as its own. With no probe, all work does."""
+        now, trainer = self._clock(), self.trainer
+        if now - self._moved < _CPU_WINDOW:  # finding the children means reading all of /proc
+            return
+        if not self._cpu or now - self._cpu[0] >= _CPU_WINDOW:
+            last, self._cpu = self._cpu, (now, _cpu_seconds(trainer.pid if trainer else pid, own=not trainer))
+            if last and last[0] >= self._moved and self._cpu[1] - last[1] >= _WORKING * (now - last[0]):
+                self._moved = now
+                self._advanced = self._advanced if trainer else now
+
+    def latest(self, limits: Limits) -> tuple[float, float]:
+        """When it last moved and last advanced, with any allowance that it has counted as if it had."""
+        now, moved, advanced = self._clock(), self._moved, self._advanced
+        if self.starting:
+            moved += limits.startup - limits.hang
+            advanced += max(0, STEP_FACTOR * limits.startup - limits.step)
+        if any(phase.may_block for phase in self._phases):
+            moved = now
+        return min(now, moved), now if self._phases else min(now, advanced)
+
+    def overdue(self) -> Phase | None:
+        now = self._clock()
+        return next((p for p, began in self._phases.items() if p.timeout and now - began > p.timeout), None)
+
+
+def _cpu_seconds(pid: int, own: bool) -> float:
+    seconds = 0.0
+    with suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in (root, *root.children(recursive=True)):
+            with suppress(psutil.Error):
+                times = process.cpu_times()
+                seconds += times.children_user + times.children_system
+                seconds += times.user + times.system if own or process is not root else 0
+    return seconds

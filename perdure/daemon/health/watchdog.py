@@ -1,0 +1,130 @@
+"""Watching one generation's workers on this host for a hang, and for a rank that holds the others up."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from perdure import events
+from perdure.daemon.health import oom, stacks
+from perdure.daemon.health.activity import Activity
+from perdure.daemon.health.culprit import Hang
+from perdure.daemon.health.limits import Limits
+from perdure.daemon.health.stragglers import Pace, work_share
+from perdure.daemon.peers.sentry import BEAT
+from perdure.daemon.rendezvous.records import Plan
+from perdure.daemon.worker import Worker
+
+_TICK = 0.25
+_LATE_TICK = 1.0
+_WRITE_TIMEOUT = 5.0  # the run directory may be what hangs
+
+
+class Watchdog:
+    def __init__(
+        self, limits: Limits, plan: Plan, workers: Sequence[Worker], activity: Activity, emit: events.Emit
+    ) -> None:
+        self.alarm: str | None = None
+        self.oom_kills = oom.Kills()
+        self._limits = limits
+        self._plan = plan
+        self._workers = workers
+        self._activity = activity
+        self._emit = emit
+        self._margin = BEAT * len(plan.seats)  # for news to go round
+        self._phase: str | None = None
+        self._paces = {worker.rank: Pace() for worker in workers}
+        self._slow_since: float | None = None
+        activity.work = activity.neighbours_work = []
+        activity.note(activity.now(), activity.now())
+
+    async def run(self, ask_for_a_spare: Callable[[bool], None]) -> None:
+        """Until there is an alarm."""
+        activity = self._activity
+        while not self.alarm:
+            before = activity.now()
+            await asyncio.sleep(_TICK)
+            if (late := activity.now() - before - _TICK) > _LATE_TICK:
+                activity.discount(late)
+                for worker in self._workers:
+                    worker.vitals.excuse()
+            self.oom_kills.recent()
+            self._follow_phase()
+            self._compare_paces()
+            if self._limits.hang:
+                self.alarm = self._check()
+            if (patience := self._limits.slowness) is not None:
+                ask_for_a_spare(self._slow_since is not None and activity.now() - self._slow_since >= patience)
+
+    async def investigate(self, run_dir: Path) -> Hang:
+        """Take every rank's stack, and save them. Stopped ranks come last, since asking lets them run on a little."""
+        conditions = {worker: stacks.condition_of(worker.pid or 0, worker.vitals) for worker in self._living()}
+        seen = []
+        for stopped in (False, True):
+            chosen = [worker for worker, condition in conditions.items() if (condition == "is stopped") == stopped]
+            seen += await asyncio.gather(*(stacks.sight(w.rank, w.vitals, conditions[w]) for w in chosen))
+        folder = run_dir / "stacks" / f"generation-{self._plan.generation}"
+
+        def save() -> None:
+            folder.mkdir(parents=True, exist_ok=True)
+            for sighting, text in seen:
+                (folder / f"rank-{sighting.rank}.txt").write_text(text)
+
+        try:
+            await asyncio.wait_for(asyncio.to_thread(save), _WRITE_TIMEOUT)
+            outcome = f"the ranks' stacks are in {folder}"
+        except OSError as error:
+            outcome = f"the ranks' stacks cannot be saved in {folder}: {error.strerror or 'it does not answer'}"
+        self._emit(events.Notice(events.printable(f"{self.alarm or 'the job is hung'}; {outcome}")))
+        return Hang(self.alarm, [sighting for sighting, _ in seen])
+
+    def _living(self) -> list[Worker]:
+        return [worker for worker in self._workers if worker.pid and worker.exit_code is None]
+
+    def _check(self) -> str | None:
+        limits, activity, living = self._limits, self._activity, self._living()
+        debugging = any(worker.debugging for worker in living)
+        for worker in living:
+            if debugging:
+                worker.vitals.excuse()
+            worker.vitals.look_at_children(worker.pid or 0)
+            activity.note(*worker.vitals.latest(limits))
+            if phase := worker.vitals.overdue():
+                return f"the phase {phase.name!r} has passed its deadline of {phase.timeout:g} s"
+        starting = any(worker.vitals.starting for worker in living)
+        if living and activity.now() - activity.moved > limits.hang + self._margin:
+            if starting:
+                return f"no rank has moved for {limits.startup:g} s during start-up (--startup-timeout)"
+            phase_name = next(filter(None, (worker.vitals.phase for worker in living)), None)
+            where = f" in the phase {phase_name!r}" if phase_name else ""
+            return f"no rank has moved for {limits.hang:g} s{where} (--hang-timeout)"
+        if living and activity.now() - activity.advanced > limits.step + self._margin:
+            return (
+                "the first step never came" if starting else f"a step has taken over {limits.step:g} s (--step-timeout)"
+            )
+        return None
+
+    def _follow_phase(self) -> None:
+        phase = next(filter(None, (worker.vitals.phase for worker in self._living())), None)
+        if phase != self._phase:
+            self._phase = phase
+            self._emit(events.PhaseChanged(phase))
+
+    def _compare_paces(self) -> None:
+        """With this host's other ranks and the next host's, once each has a new window."""
+        if not all(worker.vitals.times for worker in self._workers):
+            return
+        times = {worker.rank: worker.vitals.times or {} for worker in self._workers}
+        for worker in self._workers:
+            worker.vitals.times = None
+        self._emit(events.StepTimes(times))
+        work = {rank: work_share(stages) for rank, stages in times.items()}
+        self._activity.work = list(work.values())
+        for rank, pace in self._paces.items():
+            others = [share for other, share in work.items() if other != rank] + self._activity.neighbours_work
+            if pace.judge(work[rank], others):
+                step, own = sum(times[rank].values()), times[rank].copy()
+                del own["waiting"]
+                host, stage = self._plan.host_of(rank).name, max(own, key=own.__getitem__)
+                self._emit(events.Straggling(rank, host, pace.slow, max(0.0, pace.excess) * step, step, stage))
+        slow = any(pace.slow for pace in self._paces.values())
+        self._slow_since = (self._slow_since or self._activity.now()) if slow else None

@@ -1,0 +1,119 @@
+"""`perdure drill [flags] script.py [arguments]`."""
+
+import argparse
+import signal
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from perdure import events
+from perdure.cadence import parse_count
+from perdure.daemon import flags, own_flags
+from perdure.drill import comparison, schedule
+from perdure.drill.comparison import Difference
+from perdure.drill.rehearsal import Rehearsal
+from perdure.errors import UsageError
+from perdure.monitoring.narrator import plural
+
+
+def main(words: Sequence[str]) -> int:
+    own, theirs, command = flags.parse_for_another_command(words, _add_flags)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # by way of the clean-up
+    try:
+        with tempfile.TemporaryDirectory(prefix="perdure-drill-", ignore_cleanup_errors=True) as scratch:
+            exact = _drill(Path(scratch), partial(Rehearsal, flags=theirs, command=command, steps=own.steps), own.seed)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0 if exact else 1
+
+
+def _add_flags(parser: argparse.ArgumentParser) -> list[argparse.Action]:
+    parser.prog, parser.usage = "perdure drill", "perdure drill [flags] script.py [arguments]"
+    parser.description = "Run a script clean and then with faults, and compare. It takes the flags of perdure run."
+    group = parser.add_argument_group("the drill's own options")
+    return [
+        group.add_argument(
+            "--steps", type=own_flags.explained(parse_count), metavar="N", help="end the job after N steps"
+        ),
+        group.add_argument("--seed", type=int, default=0, help="chooses where the faults strike (default: 0)"),
+    ]
+
+
+def _drill(scratch: Path, rehearse: Callable[..., Rehearsal], seed: int) -> bool:
+    _say("a clean run")
+    clean = rehearse(scratch / "clean")
+    if code := clean.run():
+        if code == 2:
+            raise UsageError(clean.last_output.rpartition("perdure: ")[2])
+        return _fail(f"the script fails with no fault planted:\n{clean.last_output}")
+    traces = clean.traces
+    places = [record.place for record in traces[0].records()] if traces else []
+    if not (planted := schedule.choose(places, len({trace.header.rank for trace in traces}), seed)):
+        return _fail("the script made no step in job.steps, so it has nothing to resume from")
+
+    _say(f"{plural(places[-1].step, 'step')}; now the same with faults")
+    faulted = rehearse(scratch / "faulted", planted=planted)
+    code = faulted.run()
+    for fault in faulted.struck:
+        print(f"  {schedule.describe(fault)}")
+    _report_times(faulted)
+    found = comparison.differences(traces, faulted.traces)
+    if code:
+        found = [difference for difference in found if not difference.path]
+    if found:
+        _say("they differ; a second clean run will tell why")
+        if (again := rehearse(scratch / "again")).run():
+            return _fail(f"the script fails when it is run a second time:\n{again.last_output}")
+        if (real := _beyond_chance(found, comparison.differences(traces, again.traces))) is None:
+            return False
+        found = real
+    if found:
+        _fail(f"the script does not resume exactly. The runs first differ {found[0]}")
+        untracked = sorted({name for trace in traces for name in trace.header.untracked})
+        _say(f"two clean runs agree, so the likely cause is that {comparison.why_not_exact(found[0], untracked)}")
+    if code:
+        return _fail(f"the script does not get through the faults:\n{faulted.last_output}")
+    if not found:
+        count = plural(len(faulted.struck), "fault")
+        _say(f"PASSED: through {count}, all that is tracked or logged is as in the clean run")
+    return not found
+
+
+def _beyond_chance(found: list[Difference], by_chance: list[Difference]) -> list[Difference] | None:
+    """`found`, less the logged values that differ anyway, such as times. None if training itself does."""
+    varying = {name for difference in by_chance for name in difference.logged}
+    if in_training := [each for each in by_chance if each.state or each.batch or each.path]:
+        _fail(f"the script is not deterministic, even with no fault. Two clean runs first differ {in_training[0]}")
+        _say(f"the likely cause: {comparison.why_not_deterministic(in_training[0])}")
+        return None
+    if varying:
+        _say(f"left out, as they differ between clean runs too: the logged {', '.join(sorted(varying))}")
+    return comparison.without_logged(found, varying)
+
+
+def _report_times(faulted: Rehearsal) -> None:
+    """Every restart pays both."""
+    starts = faulted.generation_starts()
+    to_init, to_step = [], []
+    for trace in faulted.traces:
+        steps = (record.time for record in trace.records() if record.place.boundary == "step")
+        if first := next(steps, None):
+            to_init.append(trace.header.init_time - starts[trace.header.generation])
+            to_step.append(first - trace.header.init_time)
+    if to_step:
+        before, after = max(0.0, statistics.median(to_init)), statistics.median(to_step)
+        _say(
+            f"a restart takes {before:.2f} s from start to perdure.init, and {after:.2f} s from there to the first step"
+        )
+
+
+def _fail(text: str) -> bool:
+    _say(f"FAILED: {text}")
+    return False
+
+
+def _say(text: str) -> None:
+    print(events.printable(f"drill: {text}"), flush=True)

@@ -1,0 +1,101 @@
+"""Where two runs part, and what that most likely means."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from perdure.traces import Place, Record, Trace
+
+_SHOWN = 6
+
+
+@dataclass
+class Difference:
+    place: Place
+    ranks: set[int] = field(default_factory=set)
+    state: dict[str, None] = field(default_factory=dict)  # the keys, in order
+    logged: dict[str, tuple[str, str]] = field(default_factory=dict)
+    batch: bool = False
+    path: bool = False  # only one of the runs came here
+
+    def __str__(self) -> str:
+        step = self.place.step
+        when = {"step": f"in step {step - 1:,}", "entry": "before the first step", "exit": "after the last loop"}
+        parts = ["the batch"] * self.batch + ["where the loops go"] * self.path + [*self.state]
+        parts += [f"the logged {name} ({ours} against {theirs})" for name, (ours, theirs) in self.logged.items()]
+        ranks = f"rank{'s' * (len(self.ranks) > 1)} {_some(map(str, sorted(self.ranks)))}"
+        return (
+            f"{when.get(self.place.boundary, f'at the end of an epoch, at step {step:,}')}, on {ranks}: {_some(parts)}"
+        )
+
+
+def differences(reference: Sequence[Trace], other: Sequence[Trace]) -> list[Difference]:
+    """In the order in which they arose. Every time that `other` passed a place counts, redone steps too."""
+    found: dict[Place, Difference] = {}
+    for rank in {trace.header.rank for trace in (*reference, *other)}:
+        expected = {record.place: record for record in _records(reference, rank)}
+        unvisited = set(expected)
+        for record in _records(other, rank):
+            unvisited.discard(record.place)
+            if difference := _compare(expected.get(record.place), record, found.get(record.place)):
+                difference.ranks.add(rank)
+                found[record.place] = difference
+        for place in unvisited:
+            found.setdefault(place, Difference(place, path=True)).ranks.add(rank)
+    order = {"entry": 0, "step": 1, "epoch": 2, "end": 3, "exit": 4}
+    return sorted(found.values(), key=lambda each: (each.place.step, order[each.place.boundary]))
+
+
+def without_logged(found: Iterable[Difference], names: Collection[str]) -> list[Difference]:
+    kept = []
+    for difference in found:
+        difference.logged = {name: pair for name, pair in difference.logged.items() if name not in names}
+        if difference.state or difference.logged or difference.batch or difference.path:
+            kept.append(difference)
+    return kept
+
+
+def why_not_deterministic(first: Difference) -> str:
+    if first.place.boundary == "entry":
+        return "its state differs from the start: seed torch, NumPy and random before making the model"
+    if first.batch:
+        return "its data differs: seed whatever splits, shuffles or augments it, and do not go by a set's order"
+    return "an unseeded random number generator, the clock, or kernels that are not deterministic"
+
+
+def why_not_exact(first: Difference, untracked: Sequence[str]) -> str:
+    if first.batch:
+        cause = "the data does not resume: its order or randomness depends on state that is not tracked"
+    elif first.path:
+        cause = "the script's control flow depends on state that is not tracked"
+    elif not first.state:
+        cause = "what it logs depends on state that is not tracked, such as a running sum; training is unharmed so far"
+    elif any(key.endswith("/param_groups") for key in first.state):
+        cause = "the learning rate depends on state that is not tracked, such as a scheduler"
+    else:
+        cause = "training depends on state that is not tracked, such as a counter, an average or a generator"
+    return cause + (f". These are not given to job.track: {_some(untracked)}" if untracked else "")
+
+
+def _records(traces: Sequence[Trace], rank: int) -> Iterable[Record]:
+    return (record for trace in traces if trace.header.rank == rank for record in trace.records())
+
+
+def _compare(expected: Record | None, got: Record, known: Difference | None) -> Difference | None:
+    difference = known or Difference(got.place)
+    if expected is None:
+        difference.path = True
+        return None if got.place.boundary == "exit" else difference  # a stop between two loops
+    ours, theirs = (dict(zip(record.keys or (), record.digests, strict=True)) for record in (expected, got))
+    state = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+    # A resumed script does not log again what it logged on its way to the place where it resumed.
+    logged = {n: (value, got.logged[n]) for n, value in expected.logged.items() if got.logged.get(n, value) != value}
+    batch = None not in (expected.batch, got.batch) and expected.batch != got.batch
+    difference.state |= dict.fromkeys(state)
+    difference.logged |= logged
+    difference.batch |= batch
+    return difference if state or logged or batch else None
+
+
+def _some(names: Iterable[str]) -> str:
+    listed = list(names)
+    return ", ".join(listed[:_SHOWN]) + (f" and {len(listed) - _SHOWN:,} more" if len(listed) > _SHOWN else "")

@@ -1,0 +1,56 @@
+"""The checks that the ranks make together at a boundary, for bad numbers and for replicas that differ."""
+
+import time
+from typing import NoReturn
+
+from perdure.engine.fingerprints import Fingerprints
+from perdure.engine.group import Group
+from perdure.engine.link import Link
+from perdure.engine.numbers import Evidence, Kind, Numbers, verdict
+from perdure.engine.tracked import Tracked
+from perdure.findings import BadState, Finding
+
+
+class Inspector:
+    def __init__(self, group: Group, link: Link, tracked: Tracked) -> None:
+        self.numbers = Numbers(tracked, link.welcome.checks)
+        self._fingerprints = Fingerprints(group, tracked, link.welcome.checks.compare_every)
+        self._group = group
+        self._link = link
+        self._evidence: Evidence | None = None
+
+    def suspects(self) -> bool:
+        """This rank's vote for an inquest."""
+        self._evidence = self._evidence or self.numbers.evidence(final=False)
+        return bool(self._evidence or self._link.tainted)
+
+    def wants_fingerprints(self) -> bool:
+        link = self._link
+        return self._fingerprints.due(link.welcome.has_peers or (not link.copying and time.monotonic() >= link.rested))
+
+    def take_fingerprints(self) -> None:
+        """The next `review` compares them."""
+        self._fingerprints.take()
+
+    def review(self, inquest: bool) -> None:
+        """Collective. Raises BadState on all ranks or on none."""
+        if inquest:
+            self._hold_inquest()
+        if finding := self._fingerprints.compare():
+            self._condemn(finding)
+
+    def certify(self) -> None:
+        """Check everything now, for a state that is about to be stored or handed on. Collective."""
+        self.take_fingerprints()
+        self.review(inquest=True)
+
+    def _hold_inquest(self) -> None:
+        evidence = self._evidence or self.numbers.evidence(final=True) or self.numbers.audit()
+        if not evidence and (tainted := self._link.tainted):
+            evidence = Evidence(Kind.SNAPSHOT, max(0, tainted.step - 1), f"had non-finite values in {tainted.key}")
+        if any(by_rank := self._group.gather(evidence)):
+            self._condemn(verdict([fields and Evidence(*fields) for fields in by_rank]))
+
+    def _condemn(self, finding: Finding) -> NoReturn:
+        self._link.condemn(finding)
+        raise BadState(finding)

@@ -1,0 +1,51 @@
+"""The tensors that training changes: the tracked modules' parameters, and the optimizers' state for them."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+
+from perdure.engine import adapters
+from perdure.state.shards import is_finite
+
+
+class Weight(NamedTuple):
+    name: str
+    tensor: torch.Tensor
+    parameter: torch.Tensor  # itself, or the one whose state it is
+
+
+class Learned:
+    def __init__(self, objects: Mapping[str, adapters.Stateful]) -> None:
+        self._objects = objects
+        self._vetted = 0  # of the objects
+        self._began_finite: dict[int, bool] = {}  # by the parameter's id
+
+    def __iter__(self) -> Iterator[Weight]:
+        names: dict[torch.Tensor, str] = {}
+        optimizers = [adapter for adapter in self._objects.values() if isinstance(adapter, adapters.Optimizer)]
+        for module in self._objects.values():
+            for key, parameter in module.parameters if isinstance(module, adapters.Module) else ():
+                names.setdefault(parameter, f"{module.name}.{key}")
+        for optimizer in optimizers:
+            for index, parameter in enumerate(optimizer.parameters()):
+                names.setdefault(parameter, f"{optimizer.name}'s parameter {index}")
+        yield from (Weight(name, p, p) for p, name in names.items() if not torch.nn.parameter.is_lazy(p))
+        for optimizer in optimizers:
+            for parameter in optimizer.parameters():
+                for key, value in optimizer.live_state.get(parameter, {}).items():
+                    if torch.is_tensor(value):
+                        yield Weight(f"{optimizer.name}'s {key} for {names[parameter]}", value, parameter)
+
+    def vet(self) -> None:
+        """Call this before each step. A parameter that has an infinity before its first is a mask, and may keep it."""
+        if self._vetted != len(self._objects):
+            self._vetted = len(self._objects)
+            for _, tensor, parameter in self:
+                if tensor is parameter and id(parameter) not in self._began_finite:
+                    self._began_finite[id(parameter)] = is_finite(parameter)
+
+    def guarded(self) -> Iterator[Weight]:
+        """Those that must be finite."""
+        self.vet()
+        return (weight for weight in self if self._began_finite.get(id(weight.parameter), True))

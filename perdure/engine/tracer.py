@@ -1,0 +1,115 @@
+"""During a drill: a digest of everything tracked, and all that was logged, at every boundary."""
+
+import inspect
+import json
+import os
+import random
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+import xxhash
+
+from perdure import traces
+from perdure.engine.replicas import hashed
+from perdure.engine.tracked import Tracked
+from perdure.events import printable
+from perdure.state.values import Encoder
+from perdure.variables import TRACE_VARIABLE
+
+_STATEFUL = (
+    *(torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.optim.lr_scheduler.ReduceLROnPlateau),
+    *(torch.amp.GradScaler, torch.Generator, np.random.Generator, np.random.RandomState, random.Random),
+)
+_UNORDERED = ("dict", "set", "frozenset", "Counter")
+_MAX_DEPTH = 8
+
+
+def tracer_if_asked(tracked: Tracked, rank: int, generation: int) -> "Tracer | None":
+    request = os.environ.get(TRACE_VARIABLE)
+    return Tracer(msgspec.json.decode(request, type=traces.Request), tracked, rank, generation) if request else None
+
+
+class Tracer:
+    def __init__(self, request: traces.Request, tracked: Tracked, rank: int, generation: int) -> None:
+        self._request = request
+        self._tracked = tracked
+        self._identity = rank, generation, time.time()
+        self._path = Path(request.folder, f"trace-{generation}-{rank}-{os.getpid()}")
+        self._keys: list[str] | None = None
+        self._logged: dict[str, str] = {}
+        self._batch: int | None = None
+
+    @property
+    def has_seen_enough(self) -> bool:
+        return self._request.steps is not None and self._tracked.position.step >= self._request.steps
+
+    def see_batch(self, batch: Any) -> None:
+        self._batch = xxhash.xxh32_intdigest(repr(list(_contents(batch))).encode())
+
+    def see_value(self, name: str, value: Any) -> None:
+        self._logged[printable(name)] = repr(value.item() if torch.is_tensor(value) else float(value))
+
+    def record(self, boundary: str) -> None:
+        now, position, lines = time.time(), self._tracked.position, list[msgspec.Struct]()
+        if self._keys is None:
+            lines.append(traces.Header(*self._identity, sorted(set(self._untracked()))))
+        digests = dict(self._digests()) if boundary != "exit" else {}
+        epoch = position.loops[position.loop].epoch if position.loop else 0
+        place, keys = traces.Place(position.step, boundary, position.loop or "", epoch), list(digests)
+        news = None if keys == self._keys else keys
+        lines.append(traces.Record(place, now, news, list(digests.values()), self._logged, self._batch))
+        with self._path.open("ab") as file:
+            file.write(msgspec.json.Encoder().encode_lines(lines))
+        self._keys, self._logged, self._batch = keys, {}, None
+
+    def _digests(self) -> Iterator[tuple[str, int]]:
+        for name, state in self._tracked.scripts_state().items():
+            parts = {f"{name}/{k}": v for k, v in state.items()} if isinstance(state, Mapping) else {name: state}
+            for key, value in parts.items():
+                encoder = Encoder()
+                # Sorted, because an optimizer fills its state in one order and loads it in another.
+                tree = _sorted(encoder.encode(value, key))
+                tensors = sorted((name, hashed(tensor)) for name, tensor in encoder.tensors.items())
+                yield printable(key), xxhash.xxh32_intdigest(json.dumps([tree, tensors]).encode())
+
+    def _untracked(self) -> Iterator[str]:
+        known = self._tracked.target_ids()
+        frame = inspect.currentframe()
+        while frame:
+            ours = frame.f_globals.get("__name__", "").startswith("perdure.")
+            for name, value in () if ours else [*frame.f_globals.items(), *frame.f_locals.items()]:
+                if isinstance(value, torch.nn.Module):
+                    missing = any(id(parameter) not in known for parameter in value.parameters())
+                else:
+                    missing = isinstance(value, _STATEFUL) and id(value) not in known
+                if missing:
+                    yield f"{name} ({type(value).__name__})"
+            frame = frame.f_back
+
+
+def _sorted(tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {
+            kind: sorted(map(_sorted, inner), key=repr) if kind in _UNORDERED else _sorted(inner)
+            for kind, inner in tree.items()
+        }
+    return [_sorted(item) for item in tree] if isinstance(tree, list) else tree
+
+
+def _contents(batch: Any, depth: int = 0) -> Iterator[Any]:
+    """Whatever in a batch can be compared between processes."""
+    if isinstance(batch, torch.Tensor):
+        if type(batch) is torch.Tensor and batch.layout == torch.strided and not batch.is_nested:
+            yield hashed(batch)
+    elif isinstance(batch, np.ndarray):
+        yield batch.shape if batch.dtype.hasobject else xxhash.xxh32_intdigest(batch.tobytes())
+    elif isinstance(batch, int | float | str | bytes):
+        yield batch
+    elif isinstance(batch, Mapping | list | tuple) and depth < _MAX_DEPTH:
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _contents(part, depth + 1)

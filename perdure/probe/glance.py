@@ -1,0 +1,78 @@
+"""What one look at the main thread's stack shows."""
+
+import os
+from contextlib import suppress
+from functools import cache
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+from perdure.events import Stage
+
+_STAGES: dict[str, Stage] = {
+    "/torch/utils/data/": "data",
+    "/torchdata/": "data",
+    "/perdure/engine/feeds.py": "data",
+    "/torch/nn/modules/module.py": "forward",
+    "/torch/autograd/": "backward",
+    "/torch/optim/": "optimizer",
+    "/torch/distributed/optim/": "optimizer",
+}
+_COLLECTIVES = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/_functional_collectives.py")
+
+
+class Glance(NamedTuple):
+    stage: Stage
+    new_forward: bool = False  # a pass through the model that no earlier glance has seen
+    same_wait: bool = False  # for the very batch that an earlier glance saw it wait for
+
+
+class Onlooker:
+    def __init__(self) -> None:
+        self._status = f"/proc/self/task/{os.getpid()}/stat"
+
+    def glance(self, innermost: FrameType) -> Glance:
+        stage: Stage = "other"
+        outermost = waiting_for_batch = None
+        frame: FrameType | None = innermost
+        while frame:
+            if found := _stage_of(frame.f_code.co_filename):
+                stage, outermost = found, frame
+                if found == "data" and frame.f_code.co_name == "_get_data":
+                    waiting_for_batch = frame
+            frame = frame.f_back
+        return Glance(
+            "waiting" if self._waits_for_ranks(innermost) else stage,
+            new_forward=stage == "forward" and not _seen_before(outermost),
+            same_wait=_seen_before(waiting_for_batch),  # a loader wakes every few seconds while it waits
+        )
+
+    def _waits_for_ranks(self, innermost: FrameType) -> bool:
+        code = innermost.f_code
+        if code.co_filename.endswith(_COLLECTIVES) or code.co_name == "_distributed_broadcast_coalesced":
+            return True
+        # On the CPU a backward pass runs on this thread, which sleeps only when DDP waits for the others' gradients.
+        return code.co_name == "_engine_run_backward" and not torch.cuda.is_initialized() and self._sleeps()
+
+    def _sleeps(self) -> bool:
+        with suppress(OSError):
+            status = os.open(self._status, os.O_RDONLY)
+            try:
+                return os.read(status, 64).rpartition(b") ")[2].startswith(b"S")
+            finally:
+                os.close(status)
+        return False
+
+
+@cache
+def _stage_of(file: str) -> Stage | None:
+    return next((stage for part, stage in _STAGES.items() if part in file), None)
+
+
+def _seen_before(frame: FrameType | None) -> bool:
+    """The mark is on the frame itself: a reference would keep its tensors alive, and its address is soon reused."""
+    if frame is None:
+        return False
+    seen, frame.f_trace_lines = not frame.f_trace_lines, False
+    return seen

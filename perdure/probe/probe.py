@@ -1,0 +1,175 @@
+"""A thread that looks at the main thread a few times a second, and sends the daemon a pulse."""
+
+import _thread
+import atexit
+import faulthandler
+import itertools
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from perdure import last_words, torch_private
+from perdure.channel import Channel
+from perdure.probe.glance import Onlooker
+from perdure.probe.timesheet import Timesheet
+from perdure.probe.tripwire import Tripwire
+from perdure.protocol import (
+    PULSE,
+    STACK_SIGNAL,
+    Attached,
+    Phase,
+    Pulse,
+    Standing,
+    Stepped,
+    ToDaemon,
+    ToWorker,
+    connect_to_daemon,
+)
+from perdure.variables import ADDRESS_VARIABLE
+
+_GLANCE = 0.05  # seconds apart, on average
+
+_probes: dict[int, "Probe"] = {}  # by process, since a forked child has its parent's and not its thread
+
+
+def current() -> "Probe":
+    if os.getpid() not in _probes:
+        _probes[os.getpid()] = Probe()
+    return _probes[os.getpid()]
+
+
+class Probe:
+    """Without a daemon it only keeps count. A `Job` says where steps begin and end; otherwise optimizers do."""
+
+    def __init__(self) -> None:
+        self._in_step = True
+        self._pid = os.getpid()
+        self._steps = 0
+        self._led = False
+        self._stepped: set[int] = set()  # the optimizers that have had their turn in the newest step
+        self._first_step = 0
+        self._phases: list[Phase] = []
+        self._phase_numbers = itertools.count()
+        self._channel: Channel[ToWorker] | None = None
+        if ADDRESS_VARIABLE in os.environ:
+            with suppress(OSError):  # a process that has outlived its generation
+                self._attach()
+
+    def follow_a_job(self) -> None:
+        self._led, self._in_step = True, False
+        self._send_news()
+
+    def step_ended(self) -> None:
+        self._steps += 1
+        if self._steps == 1:
+            self._send_news()
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        self._in_step = True
+        try:
+            yield
+        finally:
+            self._in_step = False
+
+    @contextmanager
+    def phase(self, name: str, timeout: float | None, may_block: bool) -> Iterator[None]:
+        self._phases.append(phase := Phase(next(self._phase_numbers), name, timeout, may_block))
+        self._send_news()
+        try:
+            yield
+        finally:
+            self._phases.remove(phase)
+            self._send_news()
+
+    def _attach(self) -> None:
+        self._channel = connect_to_daemon()
+        if os.getsid(0) == self._pid:  # the worker itself. It may well survive an error in a process that it started
+            last_words.install()
+        last_words.report_debuggers()
+        stacks = os.memfd_create("perdure-stacks")
+        faulthandler.register(STACK_SIGNAL, stacks)  # in C, so it needs neither the GIL nor the main thread
+        self._channel.send(Attached(), [stacks])
+        register_optimizer_step_post_hook(self._optimizer_stepped)
+        # Bare locks and a bare thread: they cost less, and `threading` shows the script nothing that it did not start.
+        running, watching = threading.Lock(), threading.Lock()
+        running.acquire()
+        watching.acquire()
+
+        def watch() -> None:
+            try:
+                self._watch(running)
+            finally:
+                watching.release()
+
+        def stop() -> None:
+            if os.getpid() == self._pid:  # a thread that is inside torch when Python ends aborts the process
+                running.release()
+                watching.acquire(timeout=PULSE)
+
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # which the thread inherits
+        _thread.start_new_thread(watch, ())
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        atexit.register(stop)
+
+    def _watch(self, running: threading.Lock) -> None:
+        main, dice = threading.main_thread(), random.Random()
+        tripwire, onlooker, timesheet = Tripwire(), Onlooker(), Timesheet()
+        last_glance = last_pulse = time.monotonic()
+        steps_told, advanced = 0, False
+        # At uneven times, or it could fall into step with the loop.
+        while not running.acquire(timeout=dice.uniform(0, 2 * _GLANCE) if self._steps else PULSE):
+            if not (frame := sys._current_frames().get(main.ident or 0)):
+                continue
+            glance, steps, now = onlooker.glance(frame), self._steps, time.monotonic()
+            del frame
+            timed = self._in_step and not self._phases
+            if timed and steps:
+                timesheet.add(glance.stage, now - last_glance, steps)
+            advanced |= glance.new_forward or not timed or steps != steps_told
+            last_glance = now
+            if now - last_pulse >= PULSE:
+                moved = (tripwire.tripped() and not glance.same_wait) or steps != steps_told
+                collectives = {} if moved and advanced else torch_private.collectives_begun()
+                self._send(Pulse(moved, advanced, collectives, timesheet.take_window()))
+                last_pulse, steps_told, advanced = now, steps, False
+
+    def _optimizer_stepped(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """With several optimizers, a new step begins when one of them comes round again."""
+        if torch.compiler.is_compiling() or self._led:
+            return
+        if id(optimizer) in self._stepped or not self._steps:
+            self._stepped.clear()
+            if not self._steps:
+                self._first_step = _steps_before(optimizer)
+            self.step_ended()
+            if os.environ.get("LOCAL_RANK") == "0":
+                self._send(Stepped(self._first_step + self._steps))
+        self._stepped.add(id(optimizer))
+
+    def _send_news(self) -> None:
+        """At once and from this thread, which may not let go of the GIL again."""
+        self._send(Standing(self._led, self._steps > 0, list(self._phases)))
+
+    def _send(self, message: ToDaemon) -> None:
+        if self._channel and os.getpid() == self._pid:
+            with suppress(OSError):  # the script has closed descriptors that were not its own
+                self._channel.send(message)
+
+
+def _steps_before(optimizer: torch.optim.Optimizer) -> int:
+    """A script that has resumed from a checkpoint of its own shows that in the count that most optimizers keep."""
+    state = next(iter(optimizer.state.values()), None)
+    count = state.get("step") if isinstance(state, dict) else None
+    if isinstance(count, int) or (isinstance(count, torch.Tensor) and count.is_cpu and count.numel() == 1):
+        return max(0, int(count) - 1)
+    return 0

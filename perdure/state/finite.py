@@ -1,0 +1,59 @@
+"""Looking through a slot for weights that are not finite, away from the training thread and the accelerator."""
+
+import os
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from perdure.errors import Damaged
+from perdure.state.header import read_header
+from perdure.state.layout import DTYPE_CODES, Layout
+from perdure.state.ranges import LocalBytes
+from perdure.state.snapshot import Span
+
+_BLOCK = 1 << 19  # it stays in the cache for the second pass
+# Each type's width in bytes, and the smallest bit pattern that is not finite. NumPy knows only some of these types.
+_LIMITS = {
+    "F64": (8, 0x7FF << 52),
+    "F32": (4, 0xFF << 23),
+    "C64": (4, 0xFF << 23),
+    "BF16": (2, 0xFF << 7),
+    "F16": (2, 0x1F << 10),
+    "F8_E5M2": (1, 0x1F << 2),
+    "F8_E4M3": (1, 0x7F),
+}
+
+
+def spans_of(layout: Layout, keys: Collection[str]) -> list[Span]:
+    """Where those of `keys` that hold floating-point numbers lie. Neighbours of one type are one span."""
+    spans: list[Span] = []
+    end = len(layout.header)
+    for chunk in layout.chunks:
+        begin, end, code = end, end + chunk.size, DTYPE_CODES[chunk.spec.dtype]
+        if chunk.spec.key in keys and code in _LIMITS:
+            if spans and (spans[-1].dtype, spans[-1].end) == (code, begin):
+                begin = spans.pop().begin
+            spans.append(Span(code, begin, end))
+    return spans
+
+
+def first_not_finite(file: int, spans: Sequence[Span]) -> str | None:
+    """The key of a tensor in `spans` that holds an infinity or a NaN."""
+    buffer = memoryview(bytearray(min(_BLOCK, max((span.end - span.begin for span in spans), default=0))))
+    for span in spans:
+        width, limit = _LIMITS[span.dtype]
+        sign = 1 << 8 * width - 1
+        for offset in range(span.begin, span.end, _BLOCK):
+            count = os.preadv(file, [buffer[: span.end - offset]], offset) // width
+            bits = np.frombuffer(buffer, f"u{width}", count)
+            # As signed numbers the largest is the greatest positive value, and as unsigned the most negative.
+            if count and (bits.view(f"i{width}").max() >= limit or bits.max() >= sign + limit):
+                return _key_at(file, offset + width * int(np.argmax(bits & sign - 1)))
+    return None
+
+
+def _key_at(file: int, position: int) -> str:
+    with suppress(Damaged, StopIteration):  # a new generation is filling the slot, and nobody waits for the answer
+        return next(e.spec.key for e in read_header(LocalBytes(file)) if 0 <= position - e.position < e.size)
+    return "a tensor"

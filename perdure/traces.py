@@ -1,0 +1,63 @@
+"""What a worker writes down during a drill, for the drill to compare."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+
+class Request(Struct, frozen=True):
+    folder: str
+    steps: int | None
+
+
+class Place(NamedTuple):
+    step: int
+    boundary: str  # or "exit"
+    loop: str
+    epoch: int
+
+
+class Record(Struct, frozen=True):
+    place: Place
+    time: float
+    keys: list[str] | None  # None if they are the same as in the last record
+    digests: list[int]
+    logged: dict[str, str]
+    batch: int | None
+
+
+class Header(Struct, frozen=True):
+    rank: int
+    generation: int
+    init_time: float
+    untracked: list[str]  # the script's variables that look as if they hold state
+
+
+class Trace(NamedTuple):
+    """One process's file: a header, and then a record for each boundary."""
+
+    header: Header
+    path: Path
+
+    @classmethod
+    def all_in(cls, folder: Path) -> list["Trace"]:
+        traces = []
+        for path in folder.glob("trace-*"):
+            with path.open("rb") as file:
+                if (line := file.readline()).endswith(b"\n"):
+                    traces.append(cls(msgspec.json.decode(line, type=Header), path))
+        return sorted(traces, key=lambda trace: (trace.header.init_time, trace.header.rank))
+
+    def records(self) -> Iterator[Record]:
+        """Each with its keys. A worker that was killed may have left half a line."""
+        keys: list[str] = []
+        with self.path.open("rb") as file:
+            file.readline()
+            for line in file:
+                if line.endswith(b"\n"):
+                    record = msgspec.json.decode(line, type=Record)
+                    keys = keys if record.keys is None else record.keys
+                    yield msgspec.structs.replace(record, keys=keys)

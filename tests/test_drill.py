@@ -1,0 +1,59 @@
+import re
+
+import pytest
+
+from perdure.drill import schedule
+from perdure.traces import Place
+from tests.support.launch import CLASSIFIER, PERDURE
+
+SCRIPT = """
+    import os, random, time, torch, perdure
+
+    job = perdure.init()
+    torch.manual_seed(0)
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    noise = {noise}
+    job.track(model=model, optimizer=optimizer)
+    for x in job.steps([torch.ones(2)] * 4, total=10**9):
+        optimizer.zero_grad()
+        job.backward(model(x * noise.random()).square().sum())
+        optimizer.step()
+        job.log(now=time.time())
+"""
+
+
+def drill(host, *words, code):
+    return host.launch(*PERDURE, "drill", *words).finish(code).output
+
+
+def test_a_script_that_resumes_exactly_passes_and_no_real_run_is_touched(host):
+    host.write("job.yaml", "nproc-per-node: 3\nrun-dir: real\ncheckpoint-dir: real-checkpoints\n")
+    output = drill(host, "--config=job.yaml", CLASSIFIER, code=0)
+    assert int(re.search(r"PASSED: through (\d+) faults", output)[1]) >= 8
+    assert re.search(r"[\d.]+ s from start to perdure.init, and [\d.]+ s from there to the first step", output)
+    assert not list(host.folder.glob("real*")) and not (host.folder / "perdure-runs").exists()
+
+
+def test_untracked_state_is_named(host):
+    host.write("train.py", SCRIPT.format(noise="random.Random(0)"))
+    output = drill(host, "--steps=8", "train.py", code=1)
+    assert re.search(r"does not resume exactly. The runs first differ in step 1, on rank 0: model/weight", output)
+    assert (
+        "not given to job.track: noise (Random)" in output and "differ between clean runs too: the logged now" in output
+    )
+
+
+@pytest.mark.soak
+def test_a_script_that_is_not_deterministic_is_told_from_one_that_does_not_resume(host):
+    host.write("train.py", SCRIPT.format(noise="random.SystemRandom()"))
+    output = drill(host, "--steps=8", "train.py", code=1)
+    assert "not deterministic, even with no fault. Two clean runs first differ in step 0" in output
+    assert "does not resume" not in output
+
+
+def test_the_seed_chooses_the_faults():
+    places = [Place(step, "step", "train", 0) for step in range(1, 50)]
+    assert (
+        schedule.choose(places, 4, seed=1) == schedule.choose(places, 4, seed=1) != schedule.choose(places, 4, seed=2)
+    )
