@@ -39,3 +39,5 @@ bench: setup servers
 	$(BIN)/python -m benchmarks.host_loss
 	$(BIN)/python -m benchmarks.forming
 	$(BIN)/python -m benchmarks.snapshots
+	$(BIN)/python -m benchmarks.checks
+	$(BIN)/python -m benchmarks.false_alarms

@@ -11,8 +11,8 @@ GLOBAL_BATCH = 48
 DATA = torch.utils.data.TensorDataset(torch.randn(4800, 64), torch.randint(10, (4800,)))
 
 
-def model_and_optimizer():
-    model = DistributedDataParallel(nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10)))
+def model_and_optimizer(width=256):
+    model = DistributedDataParallel(nn.Sequential(nn.Linear(64, width), nn.ReLU(), nn.Linear(width, 10)))
     return model, torch.optim.AdamW(model.parameters())
 
 
