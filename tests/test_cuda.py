@@ -55,3 +55,26 @@ def test_a_slot_is_page_locked_and_has_the_weights_from_before_a_step_that_overl
     overlap.finish()
     assert landed.is_set() and copies.targets[0].float().eq(1).all()
     capturer.arrange({}, set(), 0)  # which unlocks the pages before they are unmapped
+
+
+def test_the_checks_never_wait_for_the_gpu(host):
+    host.write(
+        "unhurried.py",
+        """
+        import torch, perdure
+
+        job = perdure.init()
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8).to(job.device))
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        job.track(model=model, optimizer=optimizer)
+        x = torch.ones(8, device=job.device)
+        for _ in job.steps(range(20)):
+            torch.cuda.set_sync_debug_mode("error" if 5 <= job.step < 15 else "default")
+            optimizer.zero_grad()
+            job.backward(model(x).square().mean())
+            optimizer.step()
+        """,
+    )
+    ranks, env = gpus()
+    host.run("--snapshot-every=1000", "--compare-every=1", "--max-restarts=0", "unhurried.py", ranks=ranks, env=env)
+    assert not host.events("WorkerFailed")

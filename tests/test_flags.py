@@ -72,6 +72,11 @@ def test_intervals(text, interval):
         (["--tee=loud", "train.py"], "--tee take"),
         (["--signals-to-handle=SIGTREM", "train.py"], "did you mean SIGTERM"),
         (["--config=none.yaml", "train.py"], "No such file"),
+        (["--hang-timeout=0.5", "train.py"], "at least 1 s"),
+        (["--hang-timeout=60", "--step-timeout=30", "train.py"], "shorter than --hang-timeout"),
+        (["--hang-timeout=0", "--startup-timeout=30", "train.py"], "has no effect"),
+        (["--on-bad-numbers=retry", "train.py"], "not stop, skip or ignore"),
+        (["--compare-every=often", "train.py"], "not auto, never or a number"),
         (["--run-dir"], "expected one argument"),
     ],
 )

@@ -2,8 +2,11 @@ import re
 import sys
 
 import pytest
+import torch
 
+from perdure import torch_private
 from perdure.daemon.health.culprit import Hang, Sighting, blame
+from perdure.errors import UsageError
 from perdure.faults import Fault
 from tests.support.cluster import failures_told_by
 from tests.support.launch import CLASSIFIER, SCRIPTS, wait_for
@@ -129,3 +132,28 @@ def test_on_a_gpu_the_culprit_is_the_rank_that_has_begun_fewer_collectives():
     stack = '  File "train.py", line {} in <module>\n'.format
     sightings = [Sighting(rank, stack(rank), collectives={"0": 7 if rank == 2 else 8}) for rank in range(4)]
     assert blame([Hang("stuck", sightings[:2]), Hang(None, sightings[2:])]).rank == 2
+
+
+def counting(job):
+    before = sum(torch_private.collectives_begun().values())
+    for _ in range(3):
+        torch.distributed.all_reduce(torch.ones(1))
+    return sum(torch_private.collectives_begun().values()) - before
+
+
+def test_torch_counts_the_collectives_that_a_rank_has_begun(forked):
+    assert forked.run(counting, ranks=2) == [3, 3]
+
+
+def bad_phases(job):
+    for arguments, message in [
+        ({"name": "x" * 101}, "up to 100 characters"),
+        ({"name": "upload", "timeout": "5m"}, "positive number of seconds"),
+        ({"name": "upload", "may_block": True}, "needs a timeout"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            job.phase(**arguments)
+
+
+def test_a_phase_that_could_not_be_watched_is_refused(forked):
+    forked.run(bad_phases)
