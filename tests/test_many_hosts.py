@@ -75,9 +75,10 @@ def test_a_spare_takes_over_and_every_host_tells_of_each_failure_alike(cluster, 
 
 def test_newcomers_that_do_not_fit_stay_out_and_a_host_lost_just_after_a_join_costs_nothing(cluster):
     first, second = cluster.wait_for_training(cluster.start_many(2, "1:3", "--rdzv-id=job"))
+    generation = first.progress()["generation"]
     unshared = cluster.start("1:3", "--rdzv-id=job", "--run-dir=elsewhere")
     assert "does not see the job's run directory" in unshared.finish(2).output
-    assert first.progress()["generation"] == 0
+    assert first.progress()["generation"] == generation
 
     cluster.host.write("hold-start", "")
     third = cluster.start("1:3", "--rdzv-id=job")

@@ -1,6 +1,7 @@
 """A real S3 server."""
 
 import os
+import re
 import subprocess
 
 import s3fs
@@ -51,5 +52,8 @@ class Minio:
         self.process.wait()
 
     def checkpoint_steps(self):
-        manifests = self.files.glob("bucket/run/step-*/manifest.json")
-        return sorted(int(path.split("/")[2].split("-")[1]) for path in manifests)
+        """From one listing: `glob` makes one for each folder, and fails if that has been deleted meanwhile."""
+        manifests = (
+            re.fullmatch(r"bucket/run/step-(\d+)[^/]*/manifest.json", path) for path in self.files.find("bucket")
+        )
+        return sorted(int(manifest[1]) for manifest in manifests if manifest)
