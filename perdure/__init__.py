@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from perdure.engine.job import Job, init
     from perdure.engine.loader import Loader
+    from perdure.engine.stream import Stream
     from perdure.engine.tracked import PerRank
     from perdure.errors import Fatal
     from perdure.state.dcp import CheckpointReader
 
-__all__ = ["CheckpointReader", "Fatal", "Job", "Loader", "PerRank", "init"]
+__all__ = ["CheckpointReader", "Fatal", "Job", "Loader", "PerRank", "Stream", "init"]
 
 # Importing perdure must not import torch: the command and the fork server both start without it.
 _MODULES = {
@@ -19,6 +20,7 @@ _MODULES = {
     "Job": "engine.job",
     "Loader": "engine.loader",
     "PerRank": "engine.tracked",
+    "Stream": "engine.stream",
     "init": "engine.job",
 }
 

@@ -173,6 +173,7 @@ class Pulse(_Message, frozen=True):
     advanced: bool  # no step has been dragging on
     collectives: dict[str, int]
     times: dict[Stage, float] | None
+    load: float  # its part of a step, against the busiest rank's
 
 
 class Stepped(_Message, frozen=True):

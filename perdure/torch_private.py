@@ -16,6 +16,11 @@ def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], n
             torch._foreach_copy_(list(targets), list(sources), non_blocking)
 
 
+def add_all(targets: Sequence[torch.Tensor], terms: Sequence[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_add_(list(targets), list(terms))
+
+
 def local_tensor(dtensor: Any) -> torch.Tensor:
     """`to_local` would go through autograd, at many times the cost."""
     local: torch.Tensor = dtensor._local_tensor
@@ -110,6 +115,10 @@ def _set_gradients(parameters: Sequence[torch.Tensor], gradients: Sequence[torch
 
 def parameters_ddp_ignores(ddp: DistributedDataParallel) -> list[nn.Parameter]:
     return [p for name, p in ddp.module.named_parameters() if name in ddp.parameters_to_ignore]
+
+
+def has_comm_hook(ddp: DistributedDataParallel) -> bool:
+    return "comm_hook" in ddp._get_ddp_logging_data()
 
 
 def collectives_begun() -> dict[str, int]:

@@ -11,6 +11,7 @@ from msgspec import Struct
 class Request(Struct, frozen=True):
     folder: str
     steps: int | None
+    resized: bool  # so only what no change of world size should touch is written
 
 
 class Place(NamedTuple):
@@ -33,6 +34,7 @@ class Header(Struct, frozen=True):
     rank: int
     generation: int
     init_time: float
+    exact: bool
     untracked: list[str]  # the script's variables that look as if they hold state
 
 

@@ -8,8 +8,8 @@ from perdure.faults import Fault
 from perdure.state.capture import Capturer
 from perdure.state.overlap import Overlap
 from perdure.state.snapshot import Descriptor, Slot
-from tests.support.launch import CLASSIFIER
-from tests.test_sharded_hosts import IMPORTS, SHARDED, restores, states
+from tests.support.launch import CLASSIFIER, EXPERIMENT, IMPORTS, PERDURE
+from tests.test_sharded_hosts import SHARDED, restores, states
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -78,3 +78,11 @@ def test_the_checks_never_wait_for_the_gpu(host):
     ranks, env = gpus()
     host.run("--snapshot-every=1000", "--compare-every=1", "--max-restarts=0", "unhurried.py", ranks=ranks, env=env)
     assert not host.events("WorkerFailed")
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("kind", ["convnet", "transformer"])
+def test_exact_mode_holds_through_resizes_over_nccl(host, kind):
+    ranks, env = gpus()
+    words = "drill", "--resize", "--steps=16", f"--nproc-per-node={ranks}", EXPERIMENT, kind
+    assert "PASSED" in host.launch(*PERDURE, *words, env=env | IMPORTS).finish().output

@@ -4,7 +4,7 @@ import pytest
 
 from perdure.drill import schedule
 from perdure.traces import Place
-from tests.support.launch import CLASSIFIER, PERDURE
+from tests.support.launch import CLASSIFIER, EXPERIMENT, IMPORTS, PERDURE
 
 SCRIPT = """
     import os, random, time, torch, perdure
@@ -23,8 +23,8 @@ SCRIPT = """
 """
 
 
-def drill(host, *words, code):
-    return host.launch(*PERDURE, "drill", *words).finish(code).output
+def drill(host, *words, code, env=None):
+    return host.launch(*PERDURE, "drill", *words, env=env).finish(code).output
 
 
 def test_a_script_that_resumes_exactly_passes_and_no_real_run_is_touched(host):
@@ -50,6 +50,20 @@ def test_a_script_that_is_not_deterministic_is_told_from_one_that_does_not_resum
     output = drill(host, "--steps=8", "train.py", code=1)
     assert "not deterministic, even with no fault. Two clean runs first differ in step 0" in output
     assert "does not resume" not in output
+
+
+def test_an_exact_script_comes_through_resizes(host):
+    output = drill(host, "--resize", "--steps=16", "--nproc-per-node=3", EXPERIMENT, "convnet", code=0, env=IMPORTS)
+    assert re.findall(r"with (\d) rank", output) == ["2", "1", "3"]
+    assert "PASSED: through 4 faults and 3 resizes" in output
+
+
+@pytest.mark.soak
+def test_a_script_that_is_not_exact_is_told_so_at_its_first_resize(host):
+    words = "--resize", "--steps=16", "--nproc-per-node=2", EXPERIMENT, "convnet"
+    output = drill(host, *words, code=1, env=IMPORTS | {"INEXACT": "1"})
+    first_stop = int(re.search(r"as step (\d+) begins, with 1 rank", output)[1])
+    assert f"first differ in step {first_stop + 1}," in output and "does not call perdure.init(exact=True)" in output
 
 
 def test_the_seed_chooses_the_faults():

@@ -122,7 +122,7 @@ def test_each_sample_comes_once_an_epoch_as_ranks_and_batch_size_change(forked):
         ({}, {"size": 24}, "dataset's length was 23 and is now 24"),
         ({}, {"seed": 1}, "seed was 0 and is now 1"),
         ({}, {"plain": True}, "kind of loader was perdure.Loader and is now DataLoader"),
-        ({"plain": True}, {"plain": True, "ranks": 2}, "number of ranks was 1 and is now 2"),
+        ({"plain": True}, {"plain": True, "ranks": 2}, "number of ranks was 1 and is now 2.* skip or repeat"),
     ],
 )
 def test_a_changed_dataset_is_refused_in_mid_epoch_and_accepted_between_epochs(forked, before, after, message):

@@ -4,10 +4,9 @@ import re
 import signal
 
 from perdure.faults import Fault
-from tests.support.launch import SCRIPTS, TESTS
+from tests.support.launch import IMPORTS, SCRIPTS
 
 SHARDED = SCRIPTS / "sharded.py"
-IMPORTS = {"PYTHONPATH": str(TESTS.parent)}
 
 
 def states(host):

@@ -17,6 +17,7 @@ from perdure.drill.comparison import Difference
 from perdure.drill.rehearsal import Rehearsal
 from perdure.errors import UsageError
 from perdure.monitoring.narrator import plural
+from perdure.traces import Trace
 
 
 def main(words: Sequence[str]) -> int:
@@ -24,7 +25,8 @@ def main(words: Sequence[str]) -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # by way of the clean-up
     try:
         with tempfile.TemporaryDirectory(prefix="perdure-drill-", ignore_cleanup_errors=True) as scratch:
-            exact = _drill(Path(scratch), partial(Rehearsal, flags=theirs, command=command, steps=own.steps), own.seed)
+            rehearse = partial(Rehearsal, flags=theirs, command=command, steps=own.steps, resized=own.resize)
+            exact = _drill(Path(scratch), rehearse, own.seed, own.resize)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0 if exact else 1
@@ -39,10 +41,11 @@ def _add_flags(parser: argparse.ArgumentParser) -> list[argparse.Action]:
             "--steps", type=own_flags.explained(parse_count), metavar="N", help="end the job after N steps"
         ),
         group.add_argument("--seed", type=int, default=0, help="chooses where the faults strike (default: 0)"),
+        group.add_argument("--resize", action="store_true", help="change the number of ranks on the way"),
     ]
 
 
-def _drill(scratch: Path, rehearse: Callable[..., Rehearsal], seed: int) -> bool:
+def _drill(scratch: Path, rehearse: Callable[..., Rehearsal], seed: int, resize: bool) -> bool:
     _say("a clean run")
     clean = rehearse(scratch / "clean")
     if code := clean.run():
@@ -51,14 +54,19 @@ def _drill(scratch: Path, rehearse: Callable[..., Rehearsal], seed: int) -> bool
         return _fail(f"the script fails with no fault planted:\n{clean.last_output}")
     traces = clean.traces
     places = [record.place for record in traces[0].records()] if traces else []
-    if not (planted := schedule.choose(places, len({trace.header.rank for trace in traces}), seed)):
+    if not (planted := schedule.choose(places, clean.ranks, seed)):
         return _fail("the script made no step in job.steps, so it has nothing to resume from")
+    sizes: list[int] = []
+    if resize:
+        planted, sizes = schedule.resizes(places, clean.ranks, seed)
+        if not sizes:
+            return _fail("the script made only one step, so it cannot change size between two")
 
     _say(f"{plural(places[-1].step, 'step')}; now the same with faults")
-    faulted = rehearse(scratch / "faulted", planted=planted)
+    faulted = rehearse(scratch / "faulted", planted=planted, sizes=sizes)
     code = faulted.run()
-    for fault in faulted.struck:
-        print(f"  {schedule.describe(fault)}")
+    for line in schedule.describe(faulted.struck, sizes):
+        print(f"  {line}")
     _report_times(faulted)
     found = comparison.differences(traces, faulted.traces)
     if code:
@@ -71,15 +79,25 @@ def _drill(scratch: Path, rehearse: Callable[..., Rehearsal], seed: int) -> bool
             return False
         found = real
     if found:
-        _fail(f"the script does not resume exactly. The runs first differ {found[0]}")
-        untracked = sorted({name for trace in traces for name in trace.header.untracked})
-        _say(f"two clean runs agree, so the likely cause is that {comparison.why_not_exact(found[0], untracked)}")
+        _explain(found[0], traces, resize)
     if code:
         return _fail(f"the script does not get through the faults:\n{faulted.last_output}")
     if not found:
         count = plural(len(faulted.struck), "fault")
-        _say(f"PASSED: through {count}, all that is tracked or logged is as in the clean run")
+        compared = "tracked on rank 0" if resize else "tracked or logged"
+        resizes = f" and {plural(len(sizes), 'resize')}" if resize else ""
+        _say(f"PASSED: through {count}{resizes}, all that is {compared} is as in the clean run")
     return not found
+
+
+def _explain(first: Difference, traces: Sequence[Trace], resize: bool) -> None:
+    untracked = sorted({name for trace in traces for name in trace.header.untracked})
+    if resize:
+        verdict, cause = "come through a resize", comparison.why_size_matters(traces[0].header.exact, untracked)
+    else:
+        verdict, cause = "resume", comparison.why_not_exact(first, untracked)
+    _fail(f"the script does not {verdict} exactly. The runs first differ {first}")
+    _say(f"two clean runs agree, so the likely cause is that {cause}")
 
 
 def _beyond_chance(found: list[Difference], by_chance: list[Difference]) -> list[Difference] | None:

@@ -76,6 +76,15 @@ def why_not_exact(first: Difference, untracked: Sequence[str]) -> str:
     return cause + (f". These are not given to job.track: {_some(untracked)}" if untracked else "")
 
 
+def why_size_matters(exact: bool, untracked: Sequence[str]) -> str:
+    if not exact:
+        return "the script does not call perdure.init(exact=True), so its sums and random numbers go by the ranks"
+    cause = "the script uses its rank, the world size or one rank's own figures, as a seed or a metric may"
+    return cause + (
+        f"; or it is one of these, which are not given to job.track: {_some(untracked)}" if untracked else ""
+    )
+
+
 def _records(traces: Sequence[Trace], rank: int) -> Iterable[Record]:
     return (record for trace in traces if trace.header.rank == rank for record in trace.records())
 

@@ -25,21 +25,32 @@ class Rehearsal:
         flags: Sequence[str],
         command: Sequence[str],
         steps: int | None,
+        resized: bool,
         planted: Sequence[faults.Fault] = (),
+        sizes: Sequence[int] = (),
     ) -> None:
+        """`sizes` are the numbers of ranks for the launches after the first."""
         folder.mkdir()
         self._folder = folder
         self._planted = planted
+        self._sizes = sizes
+        self._resized = resized
+        self._command = command
         # These come last, so they beat the user's flags, environment and config file: no real run is touched.
         ours = [f"--run-dir={folder / 'run'}", f"--checkpoint-dir={folder / 'checkpoints'}", "--http-port=0"]
         ours += ["--standalone", "--nnodes=1", "--snapshot-every=1", f"--max-restarts={len(planted)}"]
-        self._words = [sys.executable, "-P", "-m", "perdure", "run", *flags, *ours, "--", *command]
-        request = msgspec.json.encode(Request(str(folder), steps)).decode()
+        self._words = [sys.executable, "-P", "-m", "perdure", "run", *flags, *ours]
+        request = msgspec.json.encode(Request(str(folder), steps, resized)).decode()
         self._environment = os.environ | faults.environment(planted, folder) | {TRACE_VARIABLE: request}
 
     @property
     def traces(self) -> list[Trace]:
-        return Trace.all_in(self._folder)
+        """Of a resize only rank 0 sees the whole."""
+        return [trace for trace in Trace.all_in(self._folder) if not (self._resized and trace.header.rank)]
+
+    @property
+    def ranks(self) -> int:
+        return len({trace.header.rank for trace in Trace.all_in(self._folder)})
 
     @property
     def struck(self) -> list[faults.Fault]:
@@ -53,7 +64,8 @@ class Rehearsal:
         """The exit code of the last launch. After each stop that was planted it is launched again."""
         code, relaunches = self._launch(), 0
         while code == 128 + signal.SIGTERM and relaunches < sum(fault.do == "preempt" for fault in self.struck):
-            code, relaunches = self._launch(), relaunches + 1
+            size = [f"--nproc-per-node={self._sizes[relaunches]}"] if self._sizes else []
+            code, relaunches = self._launch(*size), relaunches + 1
         return code
 
     def generation_starts(self) -> dict[int, float]:
@@ -61,10 +73,10 @@ class Rehearsal:
         events = msgspec.json.Decoder().decode_lines(journal.read_bytes())
         return {event["generation"]: event["time"] for event in events if event["event"] == "GenerationStarted"}
 
-    def _launch(self) -> int:
+    def _launch(self, *flags: str) -> int:
         with (self._folder / "output").open("ab") as output:
             return subprocess.run(
-                self._words,
+                [*self._words, *flags, "--", *self._command],
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

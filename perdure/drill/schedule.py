@@ -1,10 +1,11 @@
 """Where to strike: at the places of a clean run that resuming most often gets wrong."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from perdure.faults import Fault
+from perdure.monitoring.narrator import plural
 from perdure.traces import Place
 
 _WHAT = {"kill": "kill rank {rank}", "raise": "raise in rank {rank}", "preempt": "stop the job and start it again"}
@@ -45,5 +46,19 @@ def choose(places: Sequence[Place], ranks: int, seed: int) -> list[Fault]:
     return sorted(faults, key=lambda fault: -1 if fault.step is None else fault.step)
 
 
-def describe(fault: Fault) -> str:
-    return f"{_WHAT[fault.do]} {_WHERE[fault.at]}".format(rank=fault.rank, step=fault.step)
+def resizes(places: Sequence[Place], ranks: int, seed: int) -> tuple[list[Fault], list[int]]:
+    """Stops and a kill, and the number of ranks after each stop. There may be no device for more than `ranks`."""
+    dice = random.Random(seed)
+    steps = [place.step - 1 for place in places if place.boundary == "step"]
+    sizes = [*dict.fromkeys([ranks - 1, 1, ranks] if ranks > 1 else [2, 3, 1])][: max(0, len(steps) - 1)]
+    stops = sorted(dice.sample(steps[:-1], len(sizes)))
+    kills = [Fault("after step", stops[0] + 1, 0, "kill")] if stops else []
+    faults = [*(Fault("before step", step, 0, "preempt") for step in stops), *kills]
+    return sorted(faults, key=lambda fault: fault.step or 0), sizes
+
+
+def describe(faults: Sequence[Fault], sizes: Sequence[int]) -> Iterator[str]:
+    later_sizes = iter(sizes)
+    for fault in faults:
+        text = f"{_WHAT[fault.do]} {_WHERE[fault.at]}".format(rank=fault.rank, step=fault.step)
+        yield f"{text}, with {plural(next(later_sizes), 'rank')}" if sizes and fault.do == "preempt" else text

@@ -5,10 +5,11 @@ from itertools import islice
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
 
-from perdure.engine import rng, signals
-from perdure.engine.loader import Loader, listed
+from perdure.engine import rng, signals, stream
+from perdure.engine.loader import Batch, Loader, listed
 from perdure.errors import UsageError
 
 FeedState = dict[str, Any]
@@ -16,6 +17,7 @@ FeedState = dict[str, Any]
 
 class Feed(Protocol):
     weight: float  # of the batch last given
+    group: dist.ProcessGroup | None  # that the data is divided over, if not all ranks
     global_batch_size: int | None
     rank_batch_size: int | None
 
@@ -60,6 +62,7 @@ class GlobalFeed:
 
     def __init__(self, loader: Loader, world_size: int) -> None:
         self.weight = 1.0
+        self.group = loader.group
         self.global_batch_size = size = loader.global_batch_size
         self.rank_batch_size = -(-size // world_size) if size else None
         self._loader = loader
@@ -71,13 +74,11 @@ class GlobalFeed:
             "loader's seed": loader.seed,
             "loader's shuffle": loader.shuffle,
         }
+        if isinstance(loader.dataset, stream.Stream) and size:
+            self._settings |= stream.settings_of(loader.dataset, size)
 
     def open(self, epoch: int, steps_done: int, saved: FeedState | None) -> Iterator[Any]:
-        if steps_done:
-            _refuse_changes(self._settings, saved)
-            assert saved
-            self._consumed = saved["consumed"]
-        batches = self._loader._batches(epoch, self._consumed)
+        batches = self._batches(epoch, steps_done, saved, None)
 
         def unwrapped() -> Iterator[Any]:
             for batch in batches:
@@ -92,12 +93,22 @@ class GlobalFeed:
     def sample_ids(self, number: int) -> str:
         return self._indices
 
+    def _batches(
+        self, epoch: int, steps_done: int, saved: FeedState | None, micro_batch_size: int | None
+    ) -> Iterator[Batch]:
+        if steps_done:
+            _refuse_changes(self._settings, saved)
+            assert saved
+            self._consumed = saved["consumed"]
+        return self._loader._batches(epoch, self._consumed, micro_batch_size)
+
 
 class ReplayedFeed:
     """Any other loader. It resumes by starting the epoch as before and discarding what was trained on."""
 
     def __init__(self, loader: Any, world_size: int) -> None:
         self.weight = 1.0
+        self.group: dist.ProcessGroup | None = None
         self.rank_batch_size: int | None = getattr(loader, "batch_size", None)
         self.global_batch_size = self.rank_batch_size and self.rank_batch_size * world_size
         self._loader = loader
@@ -119,6 +130,8 @@ class ReplayedFeed:
         for part in (*self._parts, getattr(self._loader, "dataset", None)):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)  # type: ignore[union-attr]
+        if saved and (steps_done or "dataset" in saved):
+            self._refuse_a_resize(saved)
         if steps_done:
             _refuse_changes(self._settings, saved)
         if saved and saved["settings"]["kind of loader"] == self._settings["kind of loader"]:
@@ -134,6 +147,15 @@ class ReplayedFeed:
         if type(batches) is not BatchSampler or type(batches.sampler) not in (DistributedSampler, SequentialSampler):
             return ""  # any other may not give the same order twice
         return listed(next(islice(batches, number, None), []))
+
+    def _refuse_a_resize(self, saved: FeedState) -> None:
+        now = self._settings["number of ranks"]
+        if (then := saved["settings"].get("number of ranks", now)) != now:
+            raise UsageError(
+                f"the number of ranks was {then} and is now {now}, and a {type(self._loader).__name__} keeps its place "
+                f"rank by rank, so it would skip or repeat samples; go on with {then}, and in a job that may change "
+                "size use a perdure.Loader, with a perdure.Stream for iterable data"
+            )
 
     def _rewind(self, epoch: int, steps_done: int, saved: FeedState) -> None:
         """Put whatever orders the data back to how it was when this epoch began."""

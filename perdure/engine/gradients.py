@@ -18,6 +18,7 @@ class Gradients:
     def __init__(self) -> None:
         self.optimizer_stepped = False  # in the current step of the loop
         self.applied = False  # and surely so: a fused optimizer is called even when its grad scaler has overflowed
+        self.optimizer_steps = 0  # in this process
         self._optimizers: list[Optimizer] = []
         self._fsdp_groups: list[Any] = []
         self._consumed: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}  # by the parameter's id
@@ -89,6 +90,7 @@ class Gradients:
         self.optimizer_stepped = True
         self.applied |= getattr(optimizer, "found_inf", None) is None
         if not torch.compiler.is_compiling():
+            self.optimizer_steps += 1
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
                     self._consume(parameter)

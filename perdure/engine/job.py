@@ -12,10 +12,17 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from perdure.engine import weighing
+from perdure.engine.accumulation import obstacles
+from perdure.engine.accumulation.exact import fix_kernels
+from perdure.engine.accumulation.feed import AccumulatingFeed
+from perdure.engine.accumulation.micro_batches import MicroBatches
 from perdure.engine.boundaries import Boundaries
+from perdure.engine.feeds import feed_for
 from perdure.engine.group import Group
 from perdure.engine.link import DaemonLink, Link
-from perdure.engine.loops import Loops
+from perdure.engine.loader import Loader
+from perdure.engine.loops import FeedMaker, Loops
 from perdure.engine.reporter import Reporter
 from perdure.engine.solo import SoloLink
 from perdure.engine.tracked import Tracked
@@ -34,30 +41,33 @@ _MAX_PHASE_NAME = 100
 _job: "Job | None" = None
 
 
-def init(*, run_dir: str | os.PathLike[str] | None = None) -> "Job":
+def init(*, run_dir: str | os.PathLike[str] | None = None, exact: bool = False) -> "Job":
     """Join the job: choose the device, and make the process group or adopt the one that exists.
 
     `run_dir` is where to save when there is no daemon; it defaults to `PERDURE_RUN_DIR`. Under `perdure run`
-    the daemon's run directory is used. A second call returns the same job.
+    the daemon's run directory is used. With `exact`, `job.accumulated_steps` gives the same bits on any number of
+    ranks. A second call returns the same job.
     """
     global _job
     if _job is None:
         link: Link
         if ADDRESS_VARIABLE in os.environ:
             link = DaemonLink()  # first, so that the daemon hears of a failure to form the group
-            _job = Job(Group(link.welcome.watched), link)
+            _job = Job(Group(link.welcome.watched), link, exact)
             if run_dir and Path(run_dir).absolute() != _job.run_dir:
                 link.emit(Notice(printable(f"init(run_dir={str(run_dir)!r}) is ignored here; use --run-dir")))
         else:
             group, path = Group(), run_dir or os.environ.get("PERDURE_RUN_DIR")
-            _job = Job(group, SoloLink(group, Path(path).expanduser().absolute() if path else None))
+            _job = Job(group, SoloLink(group, Path(path).expanduser().absolute() if path else None), exact)
+    elif exact and not _job._tracked.exact:
+        raise UsageError("exact=True belongs in the first call of perdure.init")
     return _job
 
 
 class Job:
     """One rank's handle on a training job. Get it from `perdure.init`."""
 
-    def __init__(self, group: Group, link: Link) -> None:
+    def __init__(self, group: Group, link: Link, exact: bool) -> None:
         welcome = link.welcome
         self.rank: int = group.rank
         self.local_rank: int = group.local_rank
@@ -69,11 +79,14 @@ class Job:
 
         self._group = group
         self._link = link
+        if exact:
+            fix_kernels(self.device)
         saved = SavedState(welcome.source, self.rank, self.device, link.borrow) if welcome.source else None
-        self._tracked = Tracked(group, saved, Weights(welcome.start, link.emit) if welcome.start else None, link.emit)
+        weights = Weights(welcome.start, link.emit) if welcome.start else None
+        self._tracked = Tracked(group, saved, weights, link.emit, exact)
         self._reporter = Reporter(link.emit)
         self._boundaries = Boundaries(group, link, self._tracked)
-        self._loops = Loops(self._tracked, self._boundaries, self._reporter, self.world_size)
+        self._loops = Loops(self._tracked, self._boundaries, self._reporter)
         atexit.register(self._close, os.getpid())
 
     @property
@@ -105,16 +118,34 @@ class Job:
 
     def steps(self, loader: Iterable[Item], total: int | None = None, *, name: str = "train") -> Iterable[Item]:
         """The batches that are left of this epoch or, with `total`, of that many steps over any number of epochs."""
-        total = total if total is None else _count("total", total)
-        return _Loop(partial(self._loops.steps, loader, total, _name(name)))
+        if self._tracked.exact:
+            raise UsageError(obstacles.refusal("job.steps, which cuts a batch by rank; use job.accumulated_steps"))
+        return self._steps(loader, partial(feed_for, world_size=self.world_size), total, name)
 
-    def backward(self, loss: torch.Tensor) -> None:
-        """Given the mean loss of this rank's samples, give the gradient of the mean over the global batch."""
-        weight = 1.0
-        if feed := self._loops.feed:
-            weight = feed.weight
-            self._boundaries.inspector.numbers.see_loss(loss)
-        (loss if weight == 1 else loss * weight).backward()
+    def accumulated_steps(
+        self, loader: Loader, micro_batch_size: int, total: int | None = None, *, name: str = "train"
+    ) -> Iterable[MicroBatches]:
+        """As `steps`, but each item is this rank's micro-batches of a global batch, to be looped over."""
+        if not hasattr(micro_batch_size, "__index__") or micro_batch_size < 1:
+            raise UsageError(f"micro_batch_size must be a positive integer, not {micro_batch_size!r}")
+        setting = int(micro_batch_size), self._group, self._tracked, self._link.emit
+        return self._steps(loader, lambda loader: AccumulatingFeed(loader, *setting), total, name)
+
+    def backward(self, loss: torch.Tensor, weight: float | torch.Tensor | None = None) -> None:
+        """Given the mean loss of a batch or micro-batch, add its share of the gradient of the global batch's mean.
+
+        `weight` is how many things the loss is the mean of, such as tokens, if not samples. All ranks give it or none.
+        """
+        feed, size = self._loops.feed, None if weight is None else weighing.as_weight(weight)
+        if feed:
+            self._boundaries.inspector.numbers.see_loss(weighing.counted(loss, size))
+        if isinstance(feed, AccumulatingFeed):
+            feed.backward(loss, size)
+        elif size is None:
+            weighing.backward(loss, feed.weight if feed else 1.0)
+        else:
+            size = size * 0 if feed and not feed.weight else size
+            weighing.backward(loss, weighing.share_among_ranks(size, self.device, feed.group if feed else None))
 
     def log(self, /, **values: float | torch.Tensor) -> None:
         """Show these numbers in the progress line, the metrics and the journal."""
@@ -152,6 +183,10 @@ class Job:
         """Finish the job: all ranks leave their loops at the next boundary. Any one rank may ask."""
         if not self._tracked.replaying:
             self._boundaries.finish_requested = True
+
+    def _steps(self, loader: Any, make_feed: FeedMaker, total: int | None, name: str) -> Iterable[Any]:
+        total = total if total is None else _count("total", total)
+        return _Loop(partial(self._loops.steps, loader, make_feed, total, _name(name)))
 
     def _close(self, owner: int) -> None:
         if os.getpid() == owner:

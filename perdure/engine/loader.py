@@ -16,6 +16,8 @@ from torch.utils.data import (
 )
 
 from perdure.engine import order, rng, signals
+from perdure.engine.cut import Cut
+from perdure.engine.stream import Reader, Stream
 from perdure.errors import UsageError
 from perdure.events import printable
 
@@ -34,14 +36,15 @@ class _Request(NamedTuple):
     seed: int
     weight: float
     end: int
+    epoch: int
 
 
 class Loader:
     """Splits each global batch of `dataset` over the ranks.
 
-    Randomness in the dataset and in `collate_fn` is seeded from the batch's position. A `sampler` or
-    `batch_sampler` describes the whole job, not one rank. With tensor parallelism, `group` is the process group that
-    the data is divided over. Other keywords go to `DataLoader`.
+    `dataset` has indices, or is a `perdure.Stream`. Randomness in the dataset and in `collate_fn` is seeded from the
+    batch's position. A `sampler` or `batch_sampler` describes the whole job, not one rank. With tensor parallelism,
+    `group` is the process group that the data is divided over. Other keywords go to `DataLoader`.
     """
 
     def __init__(
@@ -72,8 +75,9 @@ class Loader:
         self._requests = _Requests()
         # With no generator of its own, a DataLoader would draw from the script's stream at each epoch.
         options["generator"] = options.get("generator") or torch.Generator()
+        fetcher = _Fetcher(dataset, collate_fn or default_collate, global_batch_size, self.seed if shuffle else None)
         self._loader: DataLoader[Any] = DataLoader(
-            _Fetcher(dataset, collate_fn or default_collate),  # type: ignore[arg-type]
+            fetcher,  # type: ignore[arg-type]
             batch_size=None,
             sampler=self._requests,
             collate_fn=_unchanged,
@@ -99,21 +103,22 @@ class Loader:
         """Choose the epoch for plain iteration. `job.steps` needs no such call."""
         self._epoch = epoch
 
-    def _batches(self, epoch: int, consumed: int) -> Iterator[Batch]:
-        self._requests.make = partial(self._rank_requests, epoch, consumed)
+    def _batches(self, epoch: int, consumed: int, micro_batch_size: int | None = None) -> Iterator[Batch]:
+        place = (dist.get_rank(self.group), dist.get_world_size(self.group)) if dist.is_initialized() else (0, 1)
+        self._requests.make = partial(self._rank_requests, epoch, consumed, micro_batch_size, *place)
         with signals.blocked():
             return iter(self._loader)
 
-    def _rank_requests(self, epoch: int, consumed: int) -> Iterator[_Request]:
-        rank, ranks = (dist.get_rank(self.group), dist.get_world_size(self.group)) if dist.is_initialized() else (0, 1)
+    def _rank_requests(
+        self, epoch: int, consumed: int, micro_batch_size: int | None, rank: int, ranks: int
+    ) -> Iterator[_Request]:
         for indices in self._global_batches(epoch, consumed):
-            each, extra = divmod(len(indices), ranks)
-            first, count = rank * each + min(rank, extra), each + (rank < extra)
-            seed = rng.derive("batch", self.seed, epoch, consumed + first)
+            for share in _shares(len(indices), micro_batch_size, rank, ranks):
+                seed = rng.derive("batch", self.seed, epoch, consumed + share.start)
+                # A rank with no samples must still join the step's collectives. Two, for BatchNorm refuses one.
+                mine = indices[share.start : share.stop] or [indices[0], indices[-1]]
+                yield _Request(mine, seed, len(share) * ranks / len(indices), consumed + len(indices), epoch)
             consumed += len(indices)
-            # A rank with no samples must still join the step's collectives. Two, for BatchNorm refuses one.
-            mine = indices[first : first + count] or [indices[0], indices[-1]]
-            yield _Request(mine, seed, count * ranks / len(indices), consumed)
 
     def _global_batches(self, epoch: int, consumed: int) -> Iterator[list[Any]]:
         seed = rng.derive("order", self.seed, epoch)
@@ -127,7 +132,7 @@ class Loader:
         indices: Iterator[Any]
         if self.sampler is not None:
             indices = islice(order.sampled(self.sampler, epoch, seed), consumed, None)
-        elif self.shuffle:
+        elif self.shuffle and not isinstance(self.dataset, Stream):
             indices = order.shuffled(len(self.dataset), seed, consumed)
         else:
             indices = iter(range(consumed, len(self.dataset)))
@@ -138,7 +143,12 @@ class Loader:
     def _check(self, options: dict[str, Any]) -> None:
         size, samplers = self.global_batch_size, (self.sampler, getattr(self.batch_sampler, "sampler", None))
         if isinstance(self.dataset, IterableDataset):
-            raise UsageError("Loader needs a dataset with indices; give job.steps a DataLoader for an iterable one")
+            raise UsageError(
+                "Loader needs a dataset with indices, or a perdure.Stream of shards; job.steps takes a DataLoader "
+                "for any other iterable one, but that cannot change its number of ranks in the middle of an epoch"
+            )
+        if isinstance(self.dataset, Stream) and (self.sampler is not None or self.batch_sampler is not None):
+            raise UsageError("a Stream is read in order, so it takes shuffle=True but no sampler")
         if "batch_size" in options:
             raise UsageError("Loader takes global_batch_size, the sum over all ranks, in place of batch_size")
         if not options.get("in_order", True):
@@ -154,6 +164,16 @@ class Loader:
             raise UsageError("Loader takes shuffle=True or a sampler, not both")
 
 
+def _shares(samples: int, micro_batch_size: int | None, rank: int, ranks: int) -> list[range]:
+    """The stretches of a global batch that `rank` loads. An idle rank has one that is empty."""
+    if micro_batch_size is None:
+        each, extra = divmod(samples, ranks)
+        first = rank * each + min(rank, extra)
+        return [range(first, first + each + (rank < extra))]
+    cut = Cut(samples, micro_batch_size, ranks)
+    return [cut.samples_of(number) for number in cut.numbers_of(rank)] or [range(0)]
+
+
 class _Requests:
     """One sampler for all epochs, so that persistent workers persist."""
 
@@ -164,17 +184,32 @@ class _Requests:
 
 
 class _Fetcher:
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
+    def __init__(
+        self, dataset: Any, collate: Callable[[list[Any]], Any], batch_size: int | None, seed: int | None
+    ) -> None:
         self.dataset = dataset
         self._collate = collate
+        self._batch_size = batch_size
+        self._seed = seed
+        self._readers: dict[int, Reader] = {}  # of a Stream, for the newest epoch
 
     def __getitem__(self, request: _Request) -> Batch:
         with rng.seeded(request.seed):
-            if fetch_many := getattr(self.dataset, "__getitems__", None):
+            ids = request.indices
+            if isinstance(self.dataset, Stream):
+                samples, ids = self._reader(request.epoch).take(request.indices)
+            elif fetch_many := getattr(self.dataset, "__getitems__", None):
                 samples = fetch_many(request.indices)
             else:
                 samples = [self.dataset[index] for index in request.indices]
-            return Batch(self._collate(samples), request.weight, request.end, listed(request.indices))
+            return Batch(self._collate(samples), request.weight, request.end, listed(ids))
+
+    def _reader(self, epoch: int) -> Reader:
+        if epoch not in self._readers:
+            assert self._batch_size
+            seed = None if self._seed is None else rng.derive("order", self._seed, epoch)
+            self._readers = {epoch: Reader(self.dataset, self._batch_size, seed)}
+        return self._readers[epoch]
 
 
 def listed(indices: list[Any]) -> str:

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 from perdure import faults
+from perdure.engine.accumulation.feed import AccumulatingFeed
 from perdure.engine.boundaries import Boundaries
-from perdure.engine.feeds import Feed, feed_for, length_of
+from perdure.engine.feeds import Feed, length_of
 from perdure.engine.position import Loop
 from perdure.engine.reporter import Reporter
 from perdure.engine.schedule import Boundary
@@ -17,14 +18,15 @@ from perdure.engine.tracked import Tracked
 from perdure.errors import UsageError
 from perdure.probe import probe
 
+FeedMaker = Callable[[Any], Feed]
+
 
 class Loops:
-    def __init__(self, tracked: Tracked, boundaries: Boundaries, reporter: Reporter, world_size: int) -> None:
+    def __init__(self, tracked: Tracked, boundaries: Boundaries, reporter: Reporter) -> None:
         self._tracked = tracked
         self._position = position = tracked.position
         self._boundaries = boundaries
         self._reporter = reporter
-        self._world_size = world_size
         self._numbers = boundaries.inspector.numbers
         self._probe = probe.current()
         self._probe.follow_a_job()
@@ -49,19 +51,19 @@ class Loops:
         self._epoch_count = count
         yield from self._run(name, self._each_epoch(count, mid_epoch))
 
-    def steps(self, loader: Any, total: int | None, name: str) -> Iterator[Any]:
+    def steps(self, loader: Any, make_feed: FeedMaker, total: int | None, name: str) -> Iterator[Any]:
         if self.feed:
             raise UsageError("job.steps cannot be nested; inside a step, loop over the other loader directly")
-        feed_for(loader, self._world_size)  # refuses what is no loader, even where nothing is left to do
+        make_feed(loader)  # refuses what is no loader, even where nothing is left to do
         if self._epoch_count is not None:
             if total is not None:
                 raise UsageError("job.steps(total=...) crosses epochs by itself; use it without job.epochs")
-            batches = self._pass(loader, name, None)
+            batches = self._pass(loader, make_feed, name, None)
             self._last_pass = weakref.ref(batches)
             yield from batches
         elif self._enter(name):
             if self._resumes_in_a_pass() or self._has_work(self._steps_left(total)):
-                yield from self._run(name, self._each_step(loader, total, name))
+                yield from self._run(name, self._each_step(loader, make_feed, total, name))
             else:
                 self._tracked.arrive()
 
@@ -140,12 +142,12 @@ class Loops:
             if not self._has_work(loop.epoch < count):
                 return
 
-    def _each_step(self, loader: Any, total: int | None, name: str) -> Iterator[Any]:
+    def _each_step(self, loader: Any, make_feed: FeedMaker, total: int | None, name: str) -> Iterator[Any]:
         loop = self.current
         if loop.open_pass is None:
             self._tracked.arrive()
         while self._tracked.replaying or self._has_work(self._steps_left(total)):
-            if not (yield from self._pass(loader, name, total)):
+            if not (yield from self._pass(loader, make_feed, name, total)):
                 return
             if total is not None and not loop.passes[name]:
                 raise UsageError(f"the loader gave no batch in epoch {loop.epoch}, so {total:,} steps never come")
@@ -159,7 +161,7 @@ class Loops:
         self.current.passes, self.current.open_pass = {}, None
         self._passes_entered.clear()
 
-    def _pass(self, loader: Any, name: str, total: int | None) -> Generator[Any, None, bool]:
+    def _pass(self, loader: Any, make_feed: FeedMaker, name: str, total: int | None) -> Generator[Any, None, bool]:
         """One epoch of one loader. Returns whether the loader came to its end."""
         loop, position, tracked = self.current, self._position, self._tracked
         if name in self._passes_entered:
@@ -167,7 +169,7 @@ class Loops:
         self._passes_entered.add(name)
         if name != loop.open_pass and (tracked.replaying or position.stopped):
             return False
-        key, feed, length = f"{position.loop}/{name}", feed_for(loader, self._world_size), length_of(loader)
+        key, feed, length = f"{position.loop}/{name}", make_feed(loader), length_of(loader)
         loop.open_pass = name
         if not loop.passes.setdefault(name, 0):
             tracked.arrive()
@@ -193,7 +195,7 @@ class Loops:
         gradients.begin_step()
         self._numbers.begin_step(step, partial(_describe_batch, feed, loop.epoch, loop.passes[name]))
         if tracer := self._boundaries.tracer:
-            tracer.see_batch(batch)
+            tracer.see_batch(feed.contents() if isinstance(feed, AccumulatingFeed) else batch)
         faults.point("before step", step)
         self.feed = feed
         try:
@@ -205,6 +207,8 @@ class Loops:
             raise
         finally:
             self.feed = None
+        if isinstance(feed, AccumulatingFeed):
+            feed.end_step()
         faults.point("after step", step)
         self._count_step(name)
 

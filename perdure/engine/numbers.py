@@ -14,7 +14,7 @@ from perdure.engine.learned import Weight
 from perdure.engine.tracked import Tracked
 from perdure.findings import Checks, Finding
 from perdure.monitoring.narrator import plural
-from perdure.state.shards import is_finite, local_part
+from perdure.state.shards import is_finite
 
 
 class Kind(enum.IntEnum):
@@ -72,10 +72,9 @@ class Numbers:
         while self._hooks and not self._strict:
             self._hooks.pop().remove()
 
-    def see_loss(self, loss: torch.Tensor) -> None:
-        if not self._on or loss.numel() != 1:
+    def see_loss(self, value: torch.Tensor) -> None:
+        if not self._on or value.numel() != 1:
             return
-        value = local_part(loss.detach())[0]
         if value.is_cpu or self._strict:
             self._losses.append(_Loss(self._step, value.to("cpu", copy=True)))
         else:  # it is read at a later boundary, by when it has arrived

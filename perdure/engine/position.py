@@ -13,6 +13,13 @@ class Loop(Struct):
     open_pass: str | None = None
 
 
+class Exactness(Struct):
+    """What an exact job began with."""
+
+    seed: int
+    threads: int
+
+
 class Position(Struct):
     step: int = 0
     boundary: int = 0
@@ -20,3 +27,4 @@ class Position(Struct):
     loops: dict[str, Loop] = {}
     loop: str | None = None  # the newest that has begun
     loop_ended: bool = False
+    exactness: Exactness | None = None

@@ -31,37 +31,37 @@ class Wrappers:
             self._note(module)
 
     def settle(self) -> None:
-        for wrapper in self._alive():
+        for wrapper in self.alive():
             with rng.preserved():  # the script's gradient hooks run
                 self._bucket_views |= torch_private.settle_buckets(wrapper)
 
     def synchronised_ids(self) -> set[int]:
-        return {id(parameter) for wrapper in self._alive() for parameter in wrapper.parameters()}
+        return {id(parameter) for wrapper in self.alive() for parameter in wrapper.parameters()}
 
     def ignored_parameters(self) -> list[nn.Parameter]:
-        return [p for wrapper in self._alive() for p in torch_private.parameters_ddp_ignores(wrapper)]
+        return [p for wrapper in self.alive() for p in torch_private.parameters_ddp_ignores(wrapper)]
 
     def state(self) -> dict[str, list[bool]]:
         return {
             # A forward pass under `no_grad` turns off the next one's broadcast of the buffers.
-            "will_broadcast": [wrapper.require_forward_param_sync for wrapper in self._alive()],
+            "will_broadcast": [wrapper.require_forward_param_sync for wrapper in self.alive()],
             # DDP divides a gradient that lies in its bucket, and multiplies one that does not. They round differently.
             "in_bucket": [p.grad is not None and p.grad.is_set_to(view) for p, view in self._bucket_views.items()],
         }
 
     def restore(self, saved: dict[str, list[bool]]) -> None:
         """Call this after the gradients are restored."""
-        for wrapper, will_broadcast in zip(self._alive(), saved["will_broadcast"], strict=False):
+        for wrapper, will_broadcast in zip(self.alive(), saved["will_broadcast"], strict=False):
             wrapper.require_forward_param_sync = will_broadcast
         for (parameter, view), in_bucket in zip(self._bucket_views.items(), saved["in_bucket"], strict=False):
             if in_bucket and parameter.grad is not None:
                 parameter.grad = view.copy_(parameter.grad)
 
-    def _alive(self) -> list[DistributedDataParallel]:
+    def alive(self) -> list[DistributedDataParallel]:
         return [wrapper for reference in self._known if (wrapper := reference()) is not None]
 
     def _note(self, module: nn.Module) -> None:
-        if isinstance(module, DistributedDataParallel) and module not in self._alive():
+        if isinstance(module, DistributedDataParallel) and module not in self.alive():
             self._known.append(weakref.ref(module))
 
 

@@ -15,6 +15,7 @@ import torch
 import xxhash
 
 from perdure import traces
+from perdure.engine.adapters import ZeroOptimizer
 from perdure.engine.replicas import hashed
 from perdure.engine.tracked import Tracked
 from perdure.events import printable
@@ -49,15 +50,17 @@ class Tracer:
         return self._request.steps is not None and self._tracked.position.step >= self._request.steps
 
     def see_batch(self, batch: Any) -> None:
-        self._batch = xxhash.xxh32_intdigest(repr(list(_contents(batch))).encode())
+        if not self._request.resized:
+            self._batch = xxhash.xxh32_intdigest(repr(list(_contents(batch))).encode())
 
     def see_value(self, name: str, value: Any) -> None:
-        self._logged[printable(name)] = repr(value.item() if torch.is_tensor(value) else float(value))
+        if not self._request.resized:
+            self._logged[printable(name)] = repr(value.item() if torch.is_tensor(value) else float(value))
 
     def record(self, boundary: str) -> None:
         now, position, lines = time.time(), self._tracked.position, list[msgspec.Struct]()
         if self._keys is None:
-            lines.append(traces.Header(*self._identity, sorted(set(self._untracked()))))
+            lines.append(traces.Header(*self._identity, self._tracked.exact, sorted(set(self._untracked()))))
         digests = dict(self._digests()) if boundary != "exit" else {}
         epoch = position.loops[position.loop].epoch if position.loop else 0
         place, keys = traces.Place(position.step, boundary, position.loop or "", epoch), list(digests)
@@ -69,6 +72,8 @@ class Tracer:
 
     def _digests(self) -> Iterator[tuple[str, int]]:
         for name, state in self._tracked.scripts_state().items():
+            if self._request.resized and isinstance(self._tracked.objects[name], ZeroOptimizer):
+                continue  # a rank has another part of it now, and the weights show any harm
             parts = {f"{name}/{k}": v for k, v in state.items()} if isinstance(state, Mapping) else {name: state}
             for key, value in parts.items():
                 encoder = Encoder()

@@ -31,7 +31,10 @@ class PerRank:
 
 
 class Tracked:
-    def __init__(self, group: Group, saved: SavedState | None, weights: Weights | None, emit: Emit) -> None:
+    def __init__(
+        self, group: Group, saved: SavedState | None, weights: Weights | None, emit: Emit, exact: bool
+    ) -> None:
+        self.exact = exact
         self.position = msgspec.convert(saved.load(OURS + "position"), Position) if saved else Position()
         self.gradients = Gradients()
         self.wrappers = Wrappers()
@@ -39,8 +42,9 @@ class Tracked:
         self._emit = emit
         self._saved = saved  # until the script is back where that was captured
         self._weights = weights  # until the first loop
-        self._objects: dict[str, adapters.Stateful] = {}
-        self.learned = Learned(self._objects)
+        self.objects: dict[str, adapters.Stateful] = {}
+        self.learned = Learned(self.objects)
+        self.per_rank_ids: set[int] = set()  # of the tensors that differ between ranks on purpose
         self._unclaimed: dict[str, Any] = {}
         self._replicated: dict[int, torch.Tensor] = {}
         self._models = adapters.Models()
@@ -63,11 +67,13 @@ class Tracked:
                     added.append((adapter, per_rank))
         added.sort(key=lambda entry: not isinstance(entry[0], adapters.Module))  # their misfits say the most
         for adapter, per_rank in added:
-            self._objects[adapter.name] = adapter
+            self.objects[adapter.name] = adapter
             if isinstance(adapter, adapters.Module):
                 self._add_module(adapter, per_rank)
             elif isinstance(adapter, adapters.Optimizer):
                 self.gradients.watch(adapter)
+            elif per_rank:
+                self.per_rank_ids.add(id(adapter.target))
         self.wrappers.settle()
         for adapter, _ in added:
             self._compare_settings(adapter)
@@ -88,7 +94,7 @@ class Tracked:
 
     def mark_rngs(self, place: str) -> None:
         """The code after `place` runs again after a resume, and must draw the numbers that it drew before."""
-        generators = [adapter for adapter in self._objects.values() if isinstance(adapter, adapters.Generator)]
+        generators = [adapter for adapter in self.objects.values() if isinstance(adapter, adapters.Generator)]
         if not self.replaying:
             tracked = {generator.name: generator.state() for generator in generators}
             self._rng_marks[place] = {"global": rng.get_state(self._group.device), "tracked": tracked}
@@ -130,7 +136,7 @@ class Tracked:
             return
         modes = saved.load(OURS + "modes")
         for name in saved:
-            if adapter := self._objects.get(name):
+            if adapter := self.objects.get(name):
                 adapter.restore(adapter.read(saved))
                 if isinstance(adapter, adapters.Module):
                     adapter.restore_modes(modes.get(name, {}))
@@ -141,7 +147,7 @@ class Tracked:
         self.gradients.restore(self._saved_gradients(saved))
         self.wrappers.restore(saved.load(OURS + "ddp"))
         source, device = saved.source, self._group.device
-        if self._group.rank < source.world_size:
+        if self._group.rank < source.world_size or self.exact:
             rng.set_state(saved.load(OURS + "rng"), device)
         else:  # an added rank must not repeat rank 0's numbers
             rng.set_state(saved.load(OURS + "rng"), rng.CPU)
@@ -164,17 +170,17 @@ class Tracked:
 
     def scripts_state(self) -> dict[str, Any]:
         # Modules first: a tensor that is reachable in two ways is stored under the first key that leads to it.
-        objects = sorted(self._objects.values(), key=lambda adapter: not isinstance(adapter, adapters.Module))
+        objects = sorted(self.objects.values(), key=lambda adapter: not isinstance(adapter, adapters.Module))
         return {adapter.name: adapter.state() for adapter in objects}
 
     def target_ids(self) -> set[int]:
         """Of the tracked objects and their parameters."""
-        return {id(adapter.target) for adapter in self._objects.values()} | {id(w.parameter) for w in self.learned}
+        return {id(adapter.target) for adapter in self.objects.values()} | {id(w.parameter) for w in self.learned}
 
     def replicated_ids(self) -> set[int]:
         """The tensors that all ranks have in common: the modules' parameters, and optimizers' state for them."""
         ids = set(self._replicated)
-        for adapter in self._objects.values():
+        for adapter in self.objects.values():
             if isinstance(adapter, adapters.Optimizer):
                 for parameter, state in adapter.target.state.items():
                     if id(parameter) in self._replicated:
@@ -183,7 +189,7 @@ class Tracked:
 
     def optimized_ids(self) -> set[int]:
         """The accelerator's tensors that nothing but an optimizer's step should change."""
-        optimizers = [adapter for adapter in self._objects.values() if isinstance(adapter, adapters.Optimizer)]
+        optimizers = [adapter for adapter in self.objects.values() if isinstance(adapter, adapters.Optimizer)]
         tensors = [parameter for optimizer in optimizers for parameter in optimizer.parameters()]
         tensors += [
             value for optimizer in optimizers for state in optimizer.live_state.values() for value in state.values()
@@ -203,10 +209,10 @@ class Tracked:
         return gradients | {name: total / saved.source.world_size for name, total in sums.items()}
 
     def _modules(self) -> list[adapters.Module]:
-        return [adapter for adapter in self._objects.values() if isinstance(adapter, adapters.Module)]
+        return [adapter for adapter in self.objects.values() if isinstance(adapter, adapters.Module)]
 
     def _is_new(self, adapter: adapters.Stateful) -> bool:
-        known = self._objects.get(adapter.name)
+        known = self.objects.get(adapter.name)
         if known and known.target is not adapter.target:
             raise UsageError(f"{adapter.name} is already tracked; a resumed run needs a new name for a new object")
         if adapter.name.startswith(OURS):
@@ -217,10 +223,11 @@ class Tracked:
         self.wrappers.look_inside(module.target)
         self.gradients.watch_fsdp(module.fsdp_groups)
         self._models.add({f"{module.name}/{key}": p for key, p in module.parameters}, list(module.target.buffers()))
+        apart = set(map(id, (p for _, p in module.parameters) if per_rank else self.wrappers.ignored_parameters()))
+        self.per_rank_ids |= apart
         if per_rank:
             return
-        ignored = set(map(id, self.wrappers.ignored_parameters()))
-        parameters = {key: parameter for key, parameter in module.parameters if id(parameter) not in ignored}
+        parameters = {key: parameter for key, parameter in module.parameters if id(parameter) not in apart}
         self._replicated |= {id(parameter): parameter for parameter in parameters.values()}
         if not (self._weights or module.name in self._unclaimed or (self._saved and module.name in self._saved)):
             check_replicated(self._group, module.name, parameters)

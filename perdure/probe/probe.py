@@ -51,6 +51,7 @@ class Probe:
     """Without a daemon it only keeps count. A `Job` says where steps begin and end; otherwise optimizers do."""
 
     def __init__(self) -> None:
+        self.load = 1.0  # this rank's part of a step, against the busiest rank's
         self._in_step = True
         self._pid = os.getpid()
         self._steps = 0
@@ -75,7 +76,7 @@ class Probe:
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        self._in_step = True
+        self._in_step, self.load = True, 1.0
         try:
             yield
         finally:
@@ -140,7 +141,7 @@ class Probe:
             if now - last_pulse >= PULSE:
                 moved = (tripwire.tripped() and not glance.same_wait) or steps != steps_told
                 collectives = {} if moved and advanced else torch_private.collectives_begun()
-                self._send(Pulse(moved, advanced, collectives, timesheet.take_window()))
+                self._send(Pulse(moved, advanced, collectives, timesheet.take_window(), self.load))
                 last_pulse, steps_told, advanced = now, steps, False
 
     def _optimizer_stepped(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:

@@ -15,12 +15,14 @@ class Cluster:
         self.rendezvous = ["--rdzv-backend=etcd-v3", f"--rdzv-endpoint={etcd.endpoint}"] if etcd else []
         self.runs = []
 
-    def start(self, nnodes, *flags, script=TALLY, ranks=1, conf="", wrapper=(), env=None, **options):
+    def start(self, nnodes, *flags, script=TALLY, arguments=(), ranks=1, conf="", wrapper=(), env=None, **options):
         words = [f"--nnodes={nnodes}", f"--nproc-per-node={ranks}", "--run-dir=run", "--snapshot-every=1"]
         words += ["--http-port=0", *self.rendezvous, f"--rdzv-conf=ttl=2,last_call_timeout=1{conf and ','}{conf}"]
         # A host with one rank would get all cores, and sums differ with the number of threads.
-        env = {"OMP_NUM_THREADS": "1"} | (env or {})
-        self.runs.append(self.host.launch(*wrapper, *PERDURE, "run", *words, *flags, script, env=env, **options))
+        env = {name: value for name, value in ({"OMP_NUM_THREADS": "1"} | (env or {})).items() if value is not None}
+        self.runs.append(
+            self.host.launch(*wrapper, *PERDURE, "run", *words, *flags, script, *arguments, env=env, **options)
+        )
         return self.runs[-1]
 
     def start_many(self, count, nnodes, *flags, **options):

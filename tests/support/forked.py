@@ -18,7 +18,16 @@ from perdure.errors import UsageError
 from tests.support.launch import PATIENCE
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch._dynamo", "perdure.engine.job", "torchdata.stateful_dataloader", "pytest"])
+CONTEXT.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "perdure.engine.job",
+        "torchdata.stateful_dataloader",
+        "pytest",
+        "hypothesis.strategies",
+        "tests.support.sharding",
+    ]
+)
 
 _crash_at = None
 _passed = Counter()
@@ -43,14 +52,14 @@ class Forked:
         self.points = Counter()  # how often rank 0 has passed each
         self._launches = itertools.count()
 
-    def run(self, script, *, ranks=1, crash_at=None, run_dir="run", env=None, **arguments):
+    def run(self, script, *, ranks=1, crash_at=None, run_dir="run", env=None, exact=False, **arguments):
         """Each rank's result of `script(job, **arguments)`. A UsageError in the script is raised here."""
         scratch = self.folder / f"launch-{next(self._launches)}"
         scratch.mkdir()
         env = {"PERDURE_SNAPSHOT_EVERY": "1", "CUDA_VISIBLE_DEVICES": ""} | (env or {})
         run_dir = run_dir and self.folder / run_dir
         processes = [
-            CONTEXT.Process(target=_main, args=(script, arguments, rank, ranks, crash_at, run_dir, scratch, env))
+            CONTEXT.Process(target=_main, args=(script, arguments, rank, ranks, crash_at, run_dir, scratch, env, exact))
             for rank in range(ranks)
         ]
         try:
@@ -91,7 +100,7 @@ def bits(*things):
     return [tensor.detach().cpu().numpy().tobytes() for tensor in tensors]
 
 
-def _main(script, arguments, rank, ranks, crash_at, run_dir, scratch, env):
+def _main(script, arguments, rank, ranks, crash_at, run_dir, scratch, env, exact):
     global _crash_at
     _crash_at = crash_at
     with (scratch / "output").open("a") as output:
@@ -104,7 +113,7 @@ def _main(script, arguments, rank, ranks, crash_at, run_dir, scratch, env):
     if ranks > 1:
         dist.init_process_group("gloo", store=dist.FileStore(str(scratch / "store")), rank=rank, world_size=ranks)
     try:
-        result = script(perdure.init(run_dir=run_dir), **arguments)
+        result = script(perdure.init(run_dir=run_dir, exact=exact), **arguments)
     except (Crash, UsageError, SystemExit) as error:
         result = error.with_traceback(None)
     except BaseException:

@@ -23,6 +23,8 @@ from perdure.faults import environment as planting
 TESTS = Path(__file__).parents[1]
 SCRIPTS = TESTS / "scripts"
 CLASSIFIER = SCRIPTS / "classifier.py"
+EXPERIMENT = SCRIPTS / "experiment.py"
+IMPORTS = {"PYTHONPATH": str(TESTS.parent)}  # for a script that uses `tests.support`
 PERDURE = [sys.executable, "-P", "-m", "perdure"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 PATIENCE = 120

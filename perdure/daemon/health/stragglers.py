@@ -14,6 +14,11 @@ def work_share(times: Mapping[Stage, float]) -> float:
     return 1 - times["waiting"] / sum(times.values())
 
 
+def at_full_load(work: float, load: float) -> float:
+    """A rank with fewer micro-batches than another is no measure of how long that one should take."""
+    return min(1.0, work / load)
+
+
 class Pace:
     """One rank's record."""
 

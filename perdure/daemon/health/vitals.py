@@ -29,6 +29,7 @@ class Vitals:
     def __init__(self, clock: Callable[[], float]) -> None:
         self.probed: dict[object, Probed] = {}
         self.times: dict[Stage, float] | None = None  # until they are taken
+        self.load = 1.0
         self._clock = clock
         self._moved = self._advanced = clock()
         self._has_stepped = False
@@ -70,6 +71,7 @@ class Vitals:
             self._moved = now if message.moved else self._moved
             self._advanced = now if message.advanced else self._advanced
             probed.collectives, self.times = message.collectives, message.times or self.times
+            self.load = message.load
 
     def excuse(self) -> None:
         """Start all its clocks afresh."""

@@ -9,7 +9,7 @@ from perdure.daemon.health import oom, stacks
 from perdure.daemon.health.activity import Activity
 from perdure.daemon.health.culprit import Hang
 from perdure.daemon.health.limits import Limits
-from perdure.daemon.health.stragglers import Pace, work_share
+from perdure.daemon.health.stragglers import Pace, at_full_load, work_share
 from perdure.daemon.peers.sentry import BEAT
 from perdure.daemon.rendezvous.records import Plan
 from perdure.daemon.worker import Worker
@@ -118,9 +118,10 @@ class Watchdog:
             worker.vitals.times = None
         self._emit(events.StepTimes(times))
         work = {rank: work_share(stages) for rank, stages in times.items()}
-        self._activity.work = list(work.values())
+        measures = {worker.rank: at_full_load(work[worker.rank], worker.vitals.load) for worker in self._workers}
+        self._activity.work = list(measures.values())
         for rank, pace in self._paces.items():
-            others = [share for other, share in work.items() if other != rank] + self._activity.neighbours_work
+            others = [share for other, share in measures.items() if other != rank] + self._activity.neighbours_work
             if pace.judge(work[rank], others):
                 step, own = sum(times[rank].values()), times[rank].copy()
                 del own["waiting"]

@@ -13,7 +13,7 @@ from perdure.engine.adapters.optimizers import Optimizer, ZeroOptimizer
 from perdure.engine.adapters.values import Generator, Value, has_attributes
 from perdure.errors import UsageError
 
-__all__ = ["Generator", "Models", "Module", "Optimizer", "Stateful", "adapt"]
+__all__ = ["Generator", "Models", "Module", "Optimizer", "Stateful", "ZeroOptimizer", "adapt"]
 
 
 def adapt(name: str, target: Any, models: Models) -> Iterator[Stateful]:

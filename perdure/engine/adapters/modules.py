@@ -23,7 +23,7 @@ class Module(Stateful):
         if self.fsdp_groups:
             target.state_dict()  # this puts the sharded parameters back, if a forward pass has left whole ones
         self._bare_keys: dict[str, str] = {}
-        self._modules = [(self._bare(f"{path}.x")[:-2], module) for path, module in _own_modules(target)]
+        self.modules = [(self._bare(f"{path}.x")[:-2], module) for path, module in _own_modules(target)]
         self.parameters = [(self._bare(key), parameter) for key, parameter in target.named_parameters()]
         self._first_modes = self._modes()
 
@@ -69,13 +69,13 @@ class Module(Stateful):
 
     def restore_modes(self, changed: Mapping[str, bool]) -> None:
         modes = self._first_modes | dict(changed)
-        for path, module in self._modules:
+        for path, module in self.modules:
             module.training = modes[f"{path}:training"]
         for key, parameter in self.parameters:
             parameter.requires_grad = modes[key]
 
     def _modes(self) -> dict[str, bool]:
-        modes = {f"{path}:training": module.training for path, module in self._modules}
+        modes = {f"{path}:training": module.training for path, module in self.modules}
         return modes | {key: parameter.requires_grad for key, parameter in self.parameters}
 
     def _bare(self, key: str) -> str:

@@ -1,0 +1,89 @@
+"""Summing a step's gradients so that no bit depends on the number of ranks."""
+
+import os
+from collections.abc import Generator, Sequence
+
+import torch
+
+from perdure.engine import rng
+from perdure.engine.accumulation import obstacles
+from perdure.engine.accumulation.statistics import Statistics, statistics_in
+from perdure.engine.accumulation.survey import Survey
+from perdure.engine.accumulation.tree import Terms, Tree
+from perdure.engine.cut import Cut
+from perdure.engine.group import Group
+from perdure.engine.position import Exactness, Position
+from perdure.errors import UsageError
+
+
+def fix_kernels(device: torch.device) -> None:
+    """torchrun gives a lone rank all cores and each of several one, and a sum's order goes by the threads."""
+    threads = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    torch.set_num_threads(int(threads) if threads.isdecimal() and int(threads) else 1)
+    if device != rng.CPU:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+
+
+class ExactSum:
+    needs_no_gradients = True
+    divisor = 1
+
+    def __init__(self, survey: Survey, group: Group, position: Position) -> None:
+        if position.exactness is None:
+            position.exactness = Exactness(*group.gather([torch.initial_seed(), torch.get_num_threads()])[0])
+        torch.set_num_threads(position.exactness.threads)
+        self._seed = position.exactness.seed
+        self._survey = survey
+        self._group = group
+        self._position = position
+        self._bystanders = obstacles.Bystanders(survey)
+        self._passes = 0  # in this step
+
+    def begin_step(self) -> None:
+        self._passes = 0
+        self._reseed("step")
+
+    def around_each(self, cut: Cut, numbers: Sequence[int | None]) -> Generator[None]:
+        survey, tree = self._survey, Tree(cut, self._group)
+        statistics = Statistics(statistics_in(survey.modules), self._group.device)
+        self._passes += 1
+        marks = self._bystanders.marks()
+        survey.let_wrappers_reduce(False)
+        for wrapper in survey.wrappers:
+            wrapper.require_forward_param_sync = False  # the buffers are alike already
+        try:
+            for number in numbers:
+                self._reseed(number)
+                yield
+                if number is None:
+                    self._take_gradients()
+                    statistics.rewind()
+                else:
+                    share = len(cut.samples_of(number)) / cut.samples
+                    tree.add(number, [*self._take_gradients(), statistics.take_change(share)])
+        except GeneratorExit:
+            self._take_gradients()
+            statistics.rewind()
+            raise
+        finally:
+            survey.let_wrappers_reduce(True)
+            self._reseed("after")
+        self._bystanders.check(marks)
+        *gradients, change = tree.total([*survey.names, statistics.start])
+        if change is not None:
+            statistics.apply(change)
+        for parameter, gradient in zip(survey.names, gradients, strict=True):
+            parameter.grad = gradient
+
+    def _reseed(self, place: object) -> None:
+        rng.seed_all(rng.derive(self._seed, self._position.step, self._passes, place), self._group.device)
+
+    def _take_gradients(self) -> Terms:
+        gradients = []
+        for parameter, name in self._survey.names.items():
+            gradients.append(gradient := parameter.grad)
+            parameter.grad = None
+            if gradient is not None and gradient.is_sparse:
+                raise UsageError(obstacles.refusal(f"the sparse gradient of {name}"))
+        return gradients

@@ -1,0 +1,98 @@
+"""A `perdure.Loader`'s batches as steps of micro-batches."""
+
+from collections.abc import Iterator
+from textwrap import shorten
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from perdure.engine.accumulation import obstacles
+from perdure.engine.accumulation.exact import ExactSum
+from perdure.engine.accumulation.micro_batches import MicroBatches
+from perdure.engine.accumulation.passes import Setting, Sum
+from perdure.engine.accumulation.plain import PlainSum
+from perdure.engine.accumulation.survey import Survey
+from perdure.engine.cut import Cut
+from perdure.engine.feeds import FeedState, GlobalFeed
+from perdure.engine.group import Group
+from perdure.engine.loader import Batch, Loader
+from perdure.engine.tracked import Tracked
+from perdure.errors import UsageError
+from perdure.events import Emit, Notice
+from perdure.probe import probe
+
+_LONGEST_LIST = 1000  # characters of sample ids
+
+
+class AccumulatingFeed(GlobalFeed):
+    def __init__(self, loader: Any, micro_batch_size: int, group: Group, tracked: Tracked, emit: Emit) -> None:
+        if not isinstance(loader, Loader):
+            raise UsageError(
+                f"job.accumulated_steps needs a perdure.Loader, whose global batch does not go by the number of ranks, "
+                f"not a {type(loader).__name__}; for iterable data, give that a perdure.Stream"
+            )
+        self._rank, self._ranks = dist.get_rank(loader.group), dist.get_world_size(loader.group)
+        super().__init__(loader, self._ranks)
+        self._micro_batch_size = micro_batch_size
+        self._group = group
+        self._tracked = tracked
+        self._emit = emit
+        self._setting: Setting | None = None
+        self._step: MicroBatches | None = None
+        if self.global_batch_size:
+            usual = self._cut(self.global_batch_size)
+            shares = (usual.numbers_of(rank) for rank in range(self._ranks))
+            self.rank_batch_size = max(sum(len(usual.samples_of(number)) for number in share) for share in shares)
+
+    def open(self, epoch: int, steps_done: int, saved: FeedState | None) -> Iterator[MicroBatches]:
+        return self._steps(self._batches(epoch, steps_done, saved, self._micro_batch_size))
+
+    def backward(self, loss: torch.Tensor, weight: torch.Tensor | None) -> None:
+        assert self._step is not None
+        self._step._backward(loss, weight)
+
+    def end_step(self) -> None:
+        assert self._step is not None
+        self._step._close()
+
+    def contents(self) -> list[Any]:
+        """All of this step's micro-batches at once."""
+        assert self._step is not None
+        return [batch.data for batch in self._step._fetch_all()]
+
+    def sample_ids(self, number: int) -> str:
+        batches = self._step._fetch_all() if self._step is not None else []
+        return shorten(", ".join(batch.indices for batch in batches), _LONGEST_LIST, placeholder=" and more")
+
+    def _steps(self, batches: Iterator[Batch]) -> Iterator[MicroBatches]:
+        for first in batches:
+            cut, self._consumed = self._cut(first.end - self._consumed), first.end
+            if not self._setting or not self._setting.survey.is_current(self._tracked):
+                self._setting = self._take_stock(cut)
+            if isinstance(self._setting.sum, ExactSum):
+                self._setting.sum.begin_step()
+            self._step = MicroBatches(self._setting, cut, cut.numbers_of(self._rank), first, batches)
+            if cut.samples == self.global_batch_size or not self.global_batch_size:
+                probe.current().load = len(self._step) / cut.most_on_a_rank
+            yield self._step
+            self._step._fetch_all()  # the script may have passed over some
+
+    def _cut(self, samples: int) -> Cut:
+        return Cut(samples, self._micro_batch_size, self._ranks)
+
+    def _take_stock(self, cut: Cut) -> Setting:
+        survey, group, position = Survey(self._tracked), self._group, self._tracked.position
+        if any(wrapper.static_graph for wrapper in survey.wrappers):
+            raise UsageError("DDP cannot put off its reduction with static_graph=True; drop that to accumulate")
+        if cut.samples == self.global_batch_size:
+            self._emit(Notice(f"a step is {cut}"))
+        summation: Sum = PlainSum(survey, group, self._loader.group)
+        if self._tracked.exact:
+            obstacles.refuse_any(survey, self._loader, group)
+            if mixed := obstacles.mixed_hardware(group):
+                if not position.step:
+                    raise UsageError(mixed)
+                self._emit(Notice(mixed))  # a host that has joined must not end the job
+            summation = ExactSum(survey, group, position)
+        return Setting(summation, survey, self._tracked.gradients, group, self._loader.group)

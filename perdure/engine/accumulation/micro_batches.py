@@ -1,0 +1,85 @@
+"""What `job.accumulated_steps` yields."""
+
+import weakref
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from perdure.engine.accumulation.passes import Pass, Setting
+from perdure.engine.cut import Cut
+from perdure.engine.loader import Batch
+from perdure.errors import UsageError
+
+
+class MicroBatches:
+    """One rank's micro-batches of one step. Loop over them, calling `job.backward` for each, and then step.
+
+    They can be looped over again, as for a GAN's second network.
+    """
+
+    def __init__(self, setting: Setting, cut: Cut, numbers: range, first: Batch, rest: Iterator[Batch]) -> None:
+        turns = cut.most_on_a_rank if setting.survey.in_lockstep else max(1, len(numbers))
+        self._setting = setting
+        self._cut = cut
+        self._numbers: list[int | None] = [*numbers, *[None] * (turns - len(numbers))]
+        self._to_fetch = max(1, len(numbers))
+        self._fetched = [first]
+        self._rest = rest
+        self._passes: list[Pass] = []
+        self._open: weakref.ref[Generator[Any]] | None = None
+        self._turn: int | None = None
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._close()
+        self._open = weakref.ref(batches := self._each())
+        return batches
+
+    @property
+    def padding(self) -> bool:
+        """Whether the micro-batch last given is a repeat of weight zero, which metrics should leave out."""
+        return self._numbers[self._turn or 0] is None
+
+    @property
+    def loss(self) -> torch.Tensor:
+        """The mean over the global batch of what `job.backward` was given in the last loop. All ranks have it."""
+        if not self._passes or self._passes[-1].loss is None:
+            raise UsageError(
+                "a step has its loss once the loop over its micro-batches has called job.backward and ended"
+            )
+        return self._passes[-1].loss
+
+    def _each(self) -> Generator[Any]:
+        self._passes.append(Pass(self._setting, self._cut, self._numbers))
+        with closing(self._passes[-1].turns()) as turns:
+            for self._turn in turns:
+                yield self._fetch(self._turn).data
+
+    def _fetch(self, turn: int) -> Batch:
+        """Only when it is needed, so that a loader's workers need not be a whole step ahead."""
+        index = min(turn, self._to_fetch - 1)
+        while len(self._fetched) <= index:
+            self._fetched.append(next(self._rest))
+        return self._fetched[index]
+
+    def _fetch_all(self) -> list[Batch]:
+        self._fetch(self._to_fetch)
+        return self._fetched
+
+    def _backward(self, loss: torch.Tensor, weight: torch.Tensor | None) -> None:
+        if not self._passes or not self._passes[-1].running:
+            raise UsageError(
+                "under job.accumulated_steps, job.backward belongs inside `for batch in micro_batches:`; "
+                "for a loss that needs no batch, such as a penalty on the weights, call its own backward()"
+            )
+        self._passes[-1].backward(loss, weight)
+
+    def _close(self) -> None:
+        if abandoned := self._open and self._open():
+            abandoned.close()
+        if self._passes:
+            self._passes[-1].check_finished()

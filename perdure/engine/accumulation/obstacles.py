@@ -1,0 +1,108 @@
+"""What would make exact mode's result depend on the number of ranks after all."""
+
+import pickle
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from perdure import torch_private
+from perdure.engine import adapters
+from perdure.engine.accumulation.statistics import statistics_in
+from perdure.engine.accumulation.survey import Survey
+from perdure.engine.fingerprints import odd_one_out
+from perdure.engine.group import Group
+from perdure.engine.loader import Loader
+from perdure.engine.replicas import hashed
+from perdure.errors import UsageError
+
+
+def refusal(obstacle: str) -> str:
+    return f"exact=True cannot give the same bits on any number of ranks with {obstacle}"
+
+
+def refuse_any(survey: Survey, loader: Loader, group: Group) -> None:
+    """Collective."""
+    if obstacle := next(_obstacles(survey, loader, group), None):
+        raise UsageError(refusal(obstacle))
+
+
+def mixed_hardware(group: Group) -> str | None:
+    """Collective."""
+    device = group.device
+    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
+    kinds = sorted(set(group.gather(f"torch {torch.__version__} on {kind}")))
+    return refusal(f"ranks whose kernels differ: {' and '.join(kinds)}") if len(kinds) > 1 else None
+
+
+def _obstacles(survey: Survey, loader: Loader, group: Group) -> Iterator[str]:
+    for parameter in survey.sharded:
+        yield f"FSDP2 or tensor parallelism, which shard {survey.names[parameter]}; DDP and ZeRO can be exact"
+    for name in survey.synced_norms:
+        yield f"the SyncBatchNorm {name}; use BatchNorm, which then goes by micro-batch"
+    for parameter in survey.per_rank:
+        yield f"{survey.names[parameter]}, which differs from rank to rank"
+    if any(parameter.requires_grad for parameter in survey.untracked):
+        yield "a DDP model that is not given to job.track"
+    for wrapper in survey.wrappers:
+        if torch_private.has_comm_hook(wrapper):
+            yield "a DDP communication hook"
+        if wrapper.process_group.size() != group.size:
+            yield "DDP over some of the ranks"
+    if dist.get_world_size(loader.group) != group.size:
+        yield "a Loader that has a group="
+    if torch.backends.cudnn.benchmark and group.device.type == "cuda":
+        yield "torch.backends.cudnn.benchmark, which picks kernels by timing them"
+    for module, name in survey.modules.items():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            if module.sparse and module.weight.requires_grad:
+                yield f"the sparse gradient of {name}"
+            if module.max_norm is not None:
+                yield f"the max_norm of {name}, which changes the rows that a rank happens to use"
+        if any(map(nn.parameter.is_lazy, (*module.parameters(recurse=False), *module.buffers(recurse=False)))):
+            yield f"the lazy module {name}; run one forward pass before job.track"
+    if odd := odd_one_out(group.gather({name: hashed(tensor) for name, tensor in _unchecked(survey)})):
+        yield f"{odd[0]}, which differs between rank {odd[2]} and rank {odd[1]}"
+
+
+def _unchecked(survey: Survey) -> Iterator[tuple[str, torch.Tensor]]:
+    """What must be alike on all ranks, and `job.track` does not compare."""
+    in_modules = {parameter for root in survey.roots for _, parameter in root.parameters}
+    yield from ((name, parameter) for parameter, name in survey.names.items() if parameter not in in_modules)
+    for root in survey.roots:
+        if any(parameter in survey.optimized for _, parameter in root.parameters):
+            yield from ((name, getattr(module, key)) for name, module, key in _saved_buffers(root))
+
+
+def _saved_buffers(root: adapters.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    saved = root.state()
+    for path, module in root.modules:
+        for key, buffer in module.named_buffers(recurse=False):
+            if (name := f"{path}.{key}".lstrip(".")) in saved and not buffer.is_sparse:
+                yield f"{root.name}.{name}", module, key
+
+
+class Bystanders:
+    """The state that a micro-batch must leave alone: what it did there would depend on which others its rank had."""
+
+    def __init__(self, survey: Survey) -> None:
+        statistics = set(statistics_in(survey.modules))
+        buffers = [entry for root in survey.roots for entry in _saved_buffers(root)]
+        self._buffers = [(name, module, key) for name, module, key in buffers if getattr(module, key) not in statistics]
+        self._generators = [adapter for adapter in survey.objects if isinstance(adapter, adapters.Generator)]
+
+    def marks(self) -> dict[str, object]:
+        marks: dict[str, object] = {}
+        for name, module, key in self._buffers:
+            buffer = getattr(module, key)
+            marks[f"the buffer {name}"] = id(buffer), torch_private.version(buffer)
+        for generator in self._generators:
+            state = generator.state()
+            marks[f"the generator {generator.name}"] = hashed(state) if torch.is_tensor(state) else pickle.dumps(state)
+        return marks
+
+    def check(self, before: dict[str, object]) -> None:
+        for what, mark in self.marks().items():
+            if mark != before[what]:
+                raise UsageError(refusal(f"{what}, which changes inside a micro-batch"))

@@ -1,0 +1,145 @@
+"""One run through a step's micro-batches, which leaves the gradient of the global batch's mean loss."""
+
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+
+from perdure import torch_private
+from perdure.engine import weighing
+from perdure.engine.accumulation.survey import Survey
+from perdure.engine.cut import Cut
+from perdure.engine.gradients import Gradients
+from perdure.engine.group import Group
+from perdure.errors import UsageError
+from perdure.state.shards import local_part
+
+
+class Sum(Protocol):
+    divisor: int  # of the gradients, on their way through the ranks
+    needs_no_gradients: bool  # when a pass begins
+
+    def around_each(self, cut: Cut, numbers: Sequence[int | None]) -> Generator[None]:
+        """Yields while each micro-batch is computed, with None for padding. By its end the ranks have the sum."""
+
+
+class Setting(NamedTuple):
+    sum: Sum
+    survey: Survey
+    gradients: Gradients
+    group: Group
+    data_group: dist.ProcessGroup | None
+
+
+class Pass:
+    """The total of the weights is known only at the end. So it goes by a guess, and then corrects the gradients."""
+
+    def __init__(self, setting: Setting, cut: Cut, numbers: Sequence[int | None]) -> None:
+        self.running = False
+        self.loss: torch.Tensor | None = None
+        self._setting = setting
+        self._cut = cut
+        self._numbers = numbers
+        self._turn = 0
+        self._backwards = [0] * len(numbers)
+        self._finished = False
+        self._optimizer_steps = setting.gradients.optimizer_steps
+        self._guess: float | None = None  # if the script gives weights
+        self._earlier: dict[torch.Tensor, torch.Tensor] = {}  # the gradients that were there before
+        self._witness: tuple[torch.Tensor, tuple[int, int] | None] | None = None
+        # Each micro-batch's weight and weighted loss. Only one rank fills a column, so reducing it rounds nothing.
+        self._table = torch.zeros(2, cut.micro_batches, dtype=torch.float64, device=setting.group.device)
+
+    def turns(self) -> Generator[int]:
+        setting = self._setting
+        if setting.sum.needs_no_gradients:
+            self._set_gradients_aside()
+        before = list(map(_mark, setting.survey.parameters))
+        self.running = True
+        try:
+            with closing(setting.sum.around_each(self._cut, self._numbers)) as turns:
+                for self._turn, _ in enumerate(turns):
+                    yield self._turn
+                    self._check_turn()
+            if any(self._backwards):
+                self._conclude()
+            elif before != list(map(_mark, setting.survey.parameters)):
+                raise UsageError("in a micro-batch, call job.backward(loss) in place of loss.backward()")
+            self._finished = True
+        finally:
+            self.running = False
+            for parameter, earlier in self._earlier.items():
+                parameter.grad = earlier if parameter.grad is None else parameter.grad.add_(earlier)
+            self._earlier = {}
+
+    def backward(self, loss: torch.Tensor, weight: torch.Tensor | None) -> None:
+        if not any(self._backwards):
+            self._begin_weighing(weight)
+        self._check_backward(weight)
+        self._backwards[self._turn] += 1
+        number, share = self._numbers[self._turn], 0.0
+        if number is not None:
+            size = len(self._cut.samples_of(number)) if weight is None else weight
+            self._table[0, number] = size
+            self._table[1, number] += weighing.counted(loss, weight).reshape(()).double() * size
+            share = size / (self._guess or self._cut.samples)  # type: ignore[assignment]
+        weighing.backward(loss, share * self._setting.sum.divisor)
+
+    def check_finished(self) -> None:
+        stepped = self._setting.gradients.optimizer_steps != self._optimizer_steps
+        if stepped and any(self._backwards) and not self._finished:
+            raise UsageError(
+                "the optimizer stepped on part of a gradient: the loop over a step's micro-batches must run to its end"
+            )
+
+    def _begin_weighing(self, weight: torch.Tensor | None) -> None:
+        setting = self._setting
+        if not setting.survey.parameters and (weight is not None or setting.sum.needs_no_gradients):
+            raise UsageError("give the model to job.track before job.accumulated_steps")
+        if weight is not None:
+            # A grad scaler needs gradients of about their final size. Rank 0 always has the first micro-batch.
+            first = setting.group.first(float(weight) if setting.group.rank == 0 else 0.0)
+            self._guess = (first or 1.0) * self._cut.micro_batches
+            self._set_gradients_aside()
+
+    def _set_gradients_aside(self) -> None:
+        survey = self._setting.survey
+        in_buckets = any(wrapper.gradient_as_bucket_view for wrapper in survey.wrappers)  # which DDP will write to
+        for parameter in survey.parameters:
+            if (gradient := parameter.grad) is not None and parameter not in self._earlier:
+                self._earlier[parameter], parameter.grad = gradient.clone() if in_buckets else gradient, None
+
+    def _conclude(self) -> None:
+        dist.all_reduce(self._table, group=self._setting.data_group)
+        total, weighted_loss = self._table.sum(1)
+        self.loss = weighing.ratio(weighted_loss, total)
+        if self._guess:
+            correction = weighing.ratio(self._guess, total)
+            for parameter in self._setting.survey.parameters:
+                if parameter.grad is not None:
+                    local = local_part(parameter.grad)[0]
+                    local.mul_(correction.to(local.device))
+
+    def _check_backward(self, weight: torch.Tensor | None) -> None:
+        if (weight is None) != (self._guess is None):
+            raise UsageError("give job.backward a weight= for every micro-batch of a step, or for none")
+        if weight is not None and self._backwards[self._turn]:
+            raise UsageError("with weight=, call job.backward once for each micro-batch, on the sum of its losses")
+        if self._witness and not self._backwards[self._turn] and _mark(self._witness[0]) != self._witness[1]:
+            raise UsageError("the gradients changed between two micro-batches: call zero_grad outside their loop")
+
+    def _check_turn(self) -> None:
+        setting = self._setting
+        if setting.gradients.optimizer_steps != self._optimizer_steps:
+            raise UsageError("an optimizer stepped inside the loop over micro-batches; step it after that loop")
+        if bool(self._backwards[self._turn]) != bool(self._backwards[0]):
+            raise UsageError("call job.backward for every micro-batch of a step; weight=0 leaves one out")
+        if not setting.sum.needs_no_gradients:
+            self._witness = next(((p, _mark(p)) for p in setting.survey.parameters if p.grad is not None), None)
+
+
+def _mark(parameter: torch.Tensor) -> tuple[int, int] | None:
+    gradient = parameter.grad
+    return None if gradient is None else (id(gradient), torch_private.version(gradient))

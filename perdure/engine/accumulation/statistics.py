@@ -1,0 +1,50 @@
+"""The running statistics of BatchNorm and its kin, in exact mode.
+
+Every micro-batch starts from the statistics that the step began with. The step changes them once, by the mean of the
+micro-batches' changes, weighted by their numbers of samples.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from perdure import torch_private
+
+_KEYS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+def statistics_in(modules: Iterable[nn.Module]) -> list[torch.Tensor]:
+    norms = (module for module in modules if getattr(module, "track_running_stats", False))
+    return [buffer for module in norms for key in _KEYS if (buffer := getattr(module, key, None)) is not None]
+
+
+class Statistics:
+    """One pass's view of them, as one vector of doubles, which holds any of their values exactly."""
+
+    def __init__(self, buffers: list[torch.Tensor], device: torch.device) -> None:
+        self._buffers = buffers
+        sizes = [buffer.numel() for buffer in buffers]
+        self.start, self._now = torch.empty(2, sum(sizes), dtype=torch.float64, device=device)
+        self._start_views, self._now_views = (
+            [piece.view(buffer.shape) for piece, buffer in zip(flat.split(sizes), buffers, strict=True)]
+            for flat in (self.start, self._now)
+        )
+        torch_private.copy_all(self._start_views, buffers)
+
+    def take_change(self, share: float) -> torch.Tensor | None:
+        if not self._buffers:
+            return None
+        torch_private.copy_all(self._now_views, self._buffers)
+        self.rewind()
+        return torch.sub(self._now, self.start).mul_(share)
+
+    def rewind(self) -> None:
+        torch_private.copy_all(self._buffers, self._start_views)
+
+    def apply(self, change: torch.Tensor) -> None:
+        torch.add(self.start, change, out=self._now)
+        for view, buffer in zip(self._now_views, self._buffers, strict=True):
+            if not buffer.is_floating_point():
+                view.round_()
+        torch_private.copy_all(self._buffers, self._now_views)

@@ -1,0 +1,61 @@
+"""What a script trains, as far as `job.track` and DDP's wrappers show."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from perdure.engine import adapters
+from perdure.engine.tracked import Tracked
+from perdure.state.shards import is_dtensor
+
+
+class Survey:
+    """Its orders are the same on every rank, except that of the wrappers, which may be garbage already."""
+
+    def __init__(self, tracked: Tracked) -> None:
+        self.objects = list(tracked.objects.values())
+        self.wrappers = tracked.wrappers.alive()
+        self.roots = [adapter for adapter in self.objects if isinstance(adapter, adapters.Module)]
+        self._optimizers = [adapter for adapter in self.objects if isinstance(adapter, adapters.Optimizer)]
+        self.modules: dict[nn.Module, str] = {}
+        self.names: dict[torch.Tensor, str] = {}  # of the tracked parameters
+        self.optimized: set[torch.Tensor] = set()
+        for root in self.roots:
+            for path, module in root.modules:
+                self.modules.setdefault(module, f"{root.name}.{path}".rstrip("."))
+            for key, parameter in root.parameters:
+                self.names.setdefault(parameter, f"{root.name}.{key}")
+        for optimizer in self._optimizers:
+            for index, parameter in enumerate(optimizer.parameters()):
+                self.names.setdefault(parameter, f"{optimizer.name}'s parameter {index}")
+                self.optimized.add(parameter)
+
+        wrapped = {parameter: None for wrapper in self.wrappers for parameter in wrapper.parameters()}
+        self.parameters = list(dict.fromkeys([*self.names, *wrapped]))
+        self.untracked = [parameter for parameter in wrapped if parameter not in self.names]
+        self.per_rank = [p for p in self.names if id(p) in tracked.per_rank_ids]
+        self.sharded = [p for p in self.names if is_dtensor(p)]
+        spoken_for = {*wrapped, *self.per_rank, *self.sharded}
+        self.loose = [p for p in self.names if p not in spoken_for]  # replicas that nothing else keeps together
+        self._fsdp_modules: list[Any] = [m for m in self.modules if hasattr(m, "set_requires_gradient_sync")]
+        self.synced_norms = [name for module, name in self.modules.items() if isinstance(module, nn.SyncBatchNorm)]
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether a forward pass has collectives in it, so that all ranks must make as many."""
+        return bool(self.sharded or self.synced_norms)
+
+    def let_wrappers_reduce(self, on: bool) -> None:
+        """Whether DDP and FSDP2 reduce the gradients of the passes that follow."""
+        for wrapper in self.wrappers:
+            wrapper.require_backward_grad_sync = on
+        for module in self._fsdp_modules:
+            module.set_requires_gradient_sync(on, recurse=False)
+
+    def is_current(self, tracked: Tracked) -> bool:
+        return (
+            len(self.objects) == len(tracked.objects)
+            and self.wrappers == tracked.wrappers.alive()
+            and all(self.optimized.issuperset(optimizer.parameters()) for optimizer in self._optimizers)
+        )

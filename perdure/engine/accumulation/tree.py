@@ -1,0 +1,121 @@
+"""Adding up one list of tensors for each micro-batch, in an order that depends on nothing but their number.
+
+The sum over a range of micro-batches is that over its first half plus that over its second. A rank works out the
+largest such sums that lie within its own range, and the ranks finish the tree together, each for a slice of the
+elements. Floating-point addition is not associative, but each of these additions has the same operands on any rank.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import torch
+import torch.distributed as dist
+
+from perdure import torch_private
+from perdure.engine.cut import Cut
+from perdure.engine.group import Group
+
+Terms = list[torch.Tensor | None]  # None where a micro-batch adds nothing
+
+_BUCKET_BYTES = 1 << 24
+
+
+def halves(node: range) -> tuple[range, range]:
+    middle = (len(node) + 1) // 2
+    return node[:middle], node[middle:]
+
+
+def nodes_within(stretch: range, node: range) -> list[range]:
+    """The largest nodes under `node` that lie in `stretch`, in order. There are at most two for each level."""
+    if not stretch or node.stop <= stretch.start or stretch.stop <= node.start:
+        return []
+    if stretch.start <= node.start and node.stop <= stretch.stop:
+        return [node]
+    return [within for half in halves(node) for within in nodes_within(stretch, half)]
+
+
+class Tree:
+    def __init__(self, cut: Cut, group: Group) -> None:
+        self._root = range(cut.micro_batches)
+        self._nodes_by_rank = [nodes_within(cut.numbers_of(rank), self._root) for rank in range(group.size)]
+        self._first = cut.numbers_of(group.rank).start
+        self._group = group
+        self._sums: dict[range, Terms] = {}
+
+    def add(self, number: int, terms: Terms) -> None:
+        """Give a rank's micro-batches in order. The tensors are the tree's from now on."""
+        self._sums[range(number, number + 1)] = terms
+        newest = nodes_within(range(self._first, number + 1), self._root)[-1]
+        self._sums[newest] = _collapse(newest, self._sums)
+
+    def total(self, like: Sequence[torch.Tensor]) -> Terms:
+        """The sums over all ranks' micro-batches, each shaped like its tensor in `like`. Collective."""
+        mine, self._sums = list(self._sums.values()), {}
+        if self._group.size == 1:
+            return mine[0]
+        used = self._group.maximum([any(terms[index] is not None for terms in mine) for index in range(len(like))])
+        totals: Terms = [None] * len(like)
+        for bucket in _buckets(like, [index for index, on_some_rank in enumerate(used) if on_some_rank]):
+            models = [like[index] for index in bucket]
+            summed = self._sum_bucket(models, [[terms[index] for index in bucket] for terms in mine])
+            # Each gets memory of its own, as with one rank: on a GPU, the order of a norm's sum goes by alignment.
+            spare = [mine[0][index] if mine else None for index in bucket]
+            outputs = [torch.empty_like(m) if s is None else s for m, s in zip(models, spare, strict=True)]
+            torch_private.copy_all(outputs, _unflattened(summed, models))
+            for index, output in zip(bucket, outputs, strict=True):
+                totals[index] = output
+        return totals
+
+    def _sum_bucket(self, like: Sequence[torch.Tensor], mine: Sequence[Terms]) -> torch.Tensor:
+        ranks, device = self._group.size, self._group.device
+        elements = sum(tensor.numel() for tensor in like)
+        width = -(-elements // ranks)
+        flat = torch.empty(ranks * width, dtype=like[0].dtype, device=device)
+        flat[elements:] = 0
+        slices: dict[range, Terms] = {}
+        for turn in range(max(map(len, self._nodes_by_rank))):
+            if sends := turn < len(mine):
+                _flatten(mine[turn], _unflattened(flat, like))
+            arriving = [nodes[turn] for nodes in self._nodes_by_rank if turn < len(nodes)]
+            arrived = flat.new_empty(len(arriving), width)
+            sizes = [width * (turn < len(nodes)) for nodes in self._nodes_by_rank]
+            dist.all_to_all_single(arrived.view(-1), flat if sends else flat[:0], sizes, [width * sends] * ranks)
+            slices |= {node: [row] for node, row in zip(arriving, arrived, strict=True)}
+        (finished,) = _collapse(self._root, slices)
+        dist.all_gather(list(flat.view(ranks, width)), finished)
+        return flat
+
+
+def _collapse(node: range, sums: dict[range, Terms]) -> Terms:
+    """The sum for `node`, made in the memory of the sums under it, which it takes out of `sums`."""
+    if node in sums:
+        return sums.pop(node)
+    first, second = (_collapse(half, sums) for half in halves(node))
+    pairs = [(a, b) for a, b in zip(first, second, strict=True) if a is not None and b is not None]
+    torch_private.add_all([a for a, _ in pairs], [b for _, b in pairs])
+    return [b if a is None else a for a, b in zip(first, second, strict=True)]
+
+
+def _buckets(like: Sequence[torch.Tensor], indices: Sequence[int]) -> Iterator[list[int]]:
+    for _, alike in groupby(sorted(indices, key=lambda i: str(like[i].dtype)), key=lambda i: like[i].dtype):
+        bucket, size = list[int](), 0
+        for index in alike:
+            if bucket and size + like[index].nbytes > _BUCKET_BYTES:
+                yield bucket
+                bucket, size = [], 0
+            bucket.append(index)
+            size += like[index].nbytes
+        yield bucket
+
+
+def _unflattened(flat: torch.Tensor, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    sizes = [tensor.numel() for tensor in like]
+    return [piece.view(tensor.shape) for piece, tensor in zip(flat[: sum(sizes)].split(sizes), like, strict=True)]
+
+
+def _flatten(terms: Terms, views: Sequence[torch.Tensor]) -> None:
+    present = [(view, term) for view, term in zip(views, terms, strict=True) if term is not None]
+    torch_private.copy_all([view for view, _ in present], [term for _, term in present])
+    for view, term in zip(views, terms, strict=True):
+        if term is None:
+            view.zero_().neg_()  # adding -0.0 changes no bit of anything, and adding 0.0 changes -0.0

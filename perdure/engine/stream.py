@@ -1,0 +1,150 @@
+"""Data that is read in order from shards, given positions that do not depend on the number of ranks."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import accumulate, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from perdure.engine import order, rng
+from perdure.engine.cut import part
+from perdure.errors import UsageError
+
+_WIDTH = 16
+_TURNS = (8, 4, 2, 1)
+
+
+class Stream:
+    """A dataset for `perdure.Loader` whose samples lie in shards that are read from front to back.
+
+    `shards` gives each shard's name and its number of samples. `read(name, start)` gives that shard's samples from
+    number `start` on, and the same ones every time. Decoding and randomness belong in `transform`, which is called
+    once for each sample that is used. A global batch draws on `width` places at once. With `shuffle=True` the shards
+    come in a new order each epoch, and each `window` samples at a place are shuffled.
+    """
+
+    def __init__(
+        self,
+        shards: Mapping[Any, int],
+        read: Callable[[Any, int], Iterable[Any]],
+        *,
+        transform: Callable[[Any], Any] | None = None,
+        width: int | None = None,
+        window: int = 100,
+    ) -> None:
+        if not isinstance(shards, Mapping):
+            raise UsageError("Stream takes a dict from each shard's name to its number of samples")
+        for name, length in shards.items():
+            if not hasattr(length, "__index__") or length < 0:
+                raise UsageError(f"the shard {name} needs a number of samples, not {length!r}")
+        for option, value in (("width", width), ("window", window)):
+            if value is not None and (not isinstance(value, int) or value < 1):
+                raise UsageError(f"a Stream's {option} must be a positive integer, not {value!r}")
+        self._shards = [(name, int(length)) for name, length in shards.items() if length]
+        self._length = sum(length for _, length in self._shards)
+        self._read = read
+        self._transform = transform
+        self._width = width or max(1, min(len(self._shards), _WIDTH))
+        self._window = window
+
+    def __len__(self) -> int:
+        return self._length
+
+
+def settings_of(stream: Stream, batch_size: int) -> dict[str, Any]:
+    """What its order depends on. Names are left out, since shards may move."""
+    return {
+        "checksum of the shards' lengths": f"{rng.derive(*(length for _, length in stream._shards)):016x}",
+        "stream's width": stream._width,
+        "stream's window": stream._window,
+        "global batch size": batch_size,
+    }
+
+
+class Lanes(NamedTuple):
+    """The shards are laid end to end, and that line is cut into lanes. Each is read from front to back.
+
+    A global batch takes its next few samples from each of `width` lanes, so a rank's share of it comes from few lanes,
+    and from the same ones at every step. Batches go round `turns` sets of lanes, as they go round a loader's workers.
+    """
+
+    length: int
+    batch_size: int
+    width: int
+    turns: int
+
+    def locate(self, position: int) -> tuple[range, int]:
+        """The stretch of the line that is the lane of an epoch's `position`th sample, and how far along it that is."""
+        period = self.turns * self.batch_size
+        rounds, slot = divmod(position, period)
+        slots = part(period, self.turns * self.width, slot * self.width // self.batch_size)
+        whole, rest = divmod(self.length, period)
+        start, stop = (whole * edge + min(rest, edge) for edge in (slots.start, slots.stop))
+        return range(start, stop), rounds * len(slots) + slot - slots.start
+
+
+class Reader:
+    """One process's way through one epoch."""
+
+    def __init__(self, stream: Stream, batch_size: int, seed: int | None) -> None:
+        """Without a `seed` nothing is shuffled."""
+        count, width = len(stream._shards), min(stream._width, batch_size)
+        turns = next(turns for turns in _TURNS if turns * width <= count or turns == 1)
+        self._lanes = Lanes(len(stream), batch_size, width, turns)
+        self._stream = stream
+        self._seed = seed
+        self._shards = stream._shards if seed is None else [stream._shards[n] for n in order.shuffled(count, seed, 0)]
+        self._starts = [0, *accumulate(length for _, length in self._shards)]
+        self._cursors: dict[range, _Cursor] = {}
+
+    def take(self, positions: Iterable[int]) -> tuple[list[Any], list[str]]:
+        """The samples at these positions of the epoch, and their names."""
+        with rng.preserved():  # how much has to be read depends on what this process has read before
+            found = [self._at(position) for position in positions]
+        transform = self._stream._transform
+        samples = [transform(sample) if transform else sample for sample, _, _ in found]
+        return samples, [f"{name}[{offset}]" for _, name, offset in found]
+
+    def _at(self, position: int) -> tuple[Any, Any, int]:
+        lane, along = self._lanes.locate(position)
+        size = 1 if self._seed is None else self._stream._window
+        window = lane[along - along % size :][:size]
+        if lane not in self._cursors:
+            self._cursors[lane] = _Cursor(self._stream._read)
+        cursor = self._cursors[lane]
+        if cursor.window != window:
+            found = [cursor.fetch(*self._place(index)) for index in window]
+            if size > 1:
+                seed = rng.derive(self._seed, window.start)
+                found = [found[n] for n in order.permuted(np.arange(len(found), dtype=np.uint64), len(found), seed)]
+            cursor.window, cursor.found = window, found
+        return cursor.found[along % size]
+
+    def _place(self, index: int) -> tuple[tuple[Any, int], int]:
+        number = bisect_right(self._starts, index) - 1
+        return self._shards[number], index - self._starts[number]
+
+
+class _Cursor:
+    """One lane's open shard, and the window of it that is in memory."""
+
+    def __init__(self, read: Callable[[Any, int], Iterable[Any]]) -> None:
+        self.window = range(0)
+        self.found: list[tuple[Any, Any, int]] = []
+        self._read = read
+        self._shard: tuple[Any, int] | None = None
+        self._samples: Iterator[Any] = iter(())
+        self._next = 0
+
+    def fetch(self, shard: tuple[Any, int], offset: int) -> tuple[Any, Any, int]:
+        name, length = shard
+        if shard is not self._shard or offset < self._next:
+            self._shard, self._samples, self._next = shard, iter(self._read(name, offset)), offset
+        is_last = offset == length - 1
+        samples = list(islice(self._samples, offset - self._next, offset - self._next + 1 + is_last))
+        if len(samples) != 1:
+            how = "more" if samples else "fewer"
+            raise UsageError(f"the shard {name} gave {how} than the {length:,} samples that the Stream was told of")
+        self._next = offset + 1
+        return samples[0], name, offset
