@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 from collections import OrderedDict, defaultdict, deque
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -27,7 +28,6 @@ from perdure.state.saved import SavedState
 from perdure.state.scribe import Scribe
 from perdure.state.snapshot import Descriptor, Files, Label, Part, Slot, SnapshotId
 from perdure.state.values import Encoder
-from perdure.torch_private import copy_all
 from tests.support.launch import CLASSIFIER, TESTS
 
 CPU = torch.device("cpu")
@@ -74,7 +74,11 @@ def capture(state, snapshot_id, replicated=(), ranks=range(1), world_size=1, nam
     slots = [Slot(Descriptor(os.memfd_create("replicated")), Descriptor(os.memfd_create("own"))) for _ in ranks]
     for index, slot in enumerate(slots):
         copies = Capturer([slot], index, len(slots), CPU).arrange(state, {id(tensor) for tensor in replicated}, 0)
-        copy_all(copies.targets, copies.sources)
+        with (
+            patch("perdure.state.copies._LARGE", 32),
+            patch("torch.get_num_threads", lambda: 1),
+        ):  # both ways of copying
+            copies.make()
     own = {rank: slot.own for rank, slot in zip(ranks, slots, strict=True)}
     return Files(Label(snapshot_id, world_size, names=names), [slot.replicated for slot in slots], own)
 

@@ -4,7 +4,7 @@ import os
 import time
 from functools import partial
 
-from perdure import faults, torch_private
+from perdure import faults
 from perdure.engine.group import Group
 from perdure.engine.inspector import Inspector
 from perdure.engine.link import Link
@@ -15,7 +15,8 @@ from perdure.engine.tracer import tracer_if_asked
 from perdure.engine.tracked import Tracked
 from perdure.errors import UsageError
 from perdure.events import CheckpointSkipped, SnapshotSkipped
-from perdure.state.capture import Capturer, Copies
+from perdure.state.capture import Capturer
+from perdure.state.copies import Copies
 from perdure.state.outlines import OURS
 from perdure.state.overlap import overlap_for
 from perdure.state.snapshot import SLOTS, Label, Share, SnapshotId
@@ -169,7 +170,7 @@ class Boundaries:
         later = Copies([], [], [])
         if self._overlap and not durable and not exiting:
             copies, later = copies.divided(tracked.optimized_ids())
-        torch_private.copy_all(copies.targets, copies.sources)
+        copies.make()
 
         stall = time.perf_counter() - began
         id = SnapshotId(self._link.welcome.generation, position.boundary, position.step)

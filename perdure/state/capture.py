@@ -6,12 +6,13 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import xxhash
 
 from perdure.errors import UsageError
+from perdure.state.copies import Copies
 from perdure.state.finite import spans_of
 from perdure.state.layout import VALUES_KEY, Layout, Spec, slice_of
 from perdure.state.memory import free_memory
@@ -112,24 +113,6 @@ class _Plan:
             self._cut = [index for index, chunk in enumerate(self.layout.chunks) if chunk.rows is not None]
             self.digest = xxhash.xxh32_intdigest(repr(ordered).encode())
         return changed
-
-
-class Copies(NamedTuple):
-    """What is left to do for a snapshot."""
-
-    targets: list[torch.Tensor]
-    sources: list[torch.Tensor]
-    originals: list[Any]  # the script's tensors that the sources are parts of
-
-    def divided(self, ids: Collection[int]) -> tuple["Copies", "Copies"]:
-        """The rest, and the copies from the tensors that have these `ids`."""
-        rest, chosen = Copies([], [], []), Copies([], [], [])
-        for target, source, original in zip(*self, strict=True):
-            part = chosen if id(original) in ids else rest
-            part.targets.append(target)
-            part.sources.append(source)
-            part.originals.append(original)
-        return rest, chosen
 
 
 class Capturer:
