@@ -129,6 +129,7 @@ def test_a_rank_that_stays_slow_is_named_with_where_its_time_goes(host):
     run.wait_for_output(r"rank 1 on \S+ keeps up again")
 
 
+@pytest.mark.soak
 def test_a_slow_host_gives_its_seat_to_a_spare_if_that_is_asked_for(cluster):
     flag = "--replace-stragglers-after=1"
     fast, slow = cluster.start("2", flag), cluster.start("2", flag, env={"SLOWNESS": "0.15"})

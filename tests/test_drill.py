@@ -52,6 +52,7 @@ def test_a_script_that_is_not_deterministic_is_told_from_one_that_does_not_resum
     assert "does not resume" not in output
 
 
+@pytest.mark.soak
 def test_an_exact_script_comes_through_resizes(host):
     output = drill(host, "--resize", "--steps=16", "--nproc-per-node=3", EXPERIMENT, "convnet", code=0, env=IMPORTS)
     assert re.findall(r"with (\d) rank", output) == ["2", "1", "3"]

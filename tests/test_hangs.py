@@ -114,6 +114,7 @@ def test_all_hosts_name_the_one_rank_that_hangs_and_none_takes_a_wait_for_a_hang
     assert told == told_too and re.match(r"rank 1 on \S+ hung at step 8", told)
 
 
+@pytest.mark.soak
 def test_a_frozen_worker_and_an_etcd_that_is_gone_for_good_end_in_an_exit_with_a_reason(cluster):
     runs = cluster.start_many(
         2, "2", "--hang-timeout=2", conf="join_timeout=8", faults=[Fault("step", 30, 1, "freeze")]

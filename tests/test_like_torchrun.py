@@ -5,6 +5,8 @@ import signal
 import socket
 import sys
 
+import pytest
+
 from perdure.faults import Fault
 from tests.support.launch import CLASSIFIER, PERDURE, TORCHRUN
 
@@ -63,6 +65,7 @@ def test_an_unchanged_ddp_script_is_restarted_and_gets_sigterm_first(host):
     assert run.output.count("exited with code 3") == 2
 
 
+@pytest.mark.soak
 def test_a_trainer_under_a_shell_script_resumes_from_memory(host, clean_digests):
     command = ["--no-python", "sh", "-c", f"{sys.executable} {CLASSIFIER}; exit $?"]
     run = host.run(*command, faults=[Fault("step", 9, rank=1, do="raise")])
@@ -71,6 +74,7 @@ def test_a_trainer_under_a_shell_script_resumes_from_memory(host, clean_digests)
     assert host.digests() == clean_digests
 
 
+@pytest.mark.soak
 def test_the_script_resumes_exactly_under_torchrun(host, clean_digests):
     env = {"PERDURE_RUN_DIR": "run", "PERDURE_CHECKPOINT_EVERY": "2", "LOADER_WORKERS": "1"}
     command = [*TORCHRUN, "--nproc-per-node=3", "--local-addr=127.0.0.1", CLASSIFIER]

@@ -3,6 +3,8 @@
 import re
 import signal
 
+import pytest
+
 from perdure.faults import Fault
 from perdure.state.checkpoints import Checkpoints
 from perdure.state.folders import open_folder
@@ -12,6 +14,7 @@ from tests.support.launch import CLASSIFIER
 from tests.support.network import Network
 
 
+@pytest.mark.soak
 def test_through_three_two_four_and_one_host_each_sample_is_trained_on_once_an_epoch(cluster):
     first, second, third = cluster.wait_for_training(cluster.start_many(3, "1:4"))
     first.kill()
@@ -111,6 +114,7 @@ def test_a_frozen_host_is_left_behind_and_rejoins_when_it_thaws(cluster):
     cluster.finish([frozen, other])
 
 
+@pytest.mark.soak
 def test_a_host_that_is_cut_off_stops_its_workers_and_rejoins_when_the_network_is_back(host, etcd):
     with Network() as network:
         cluster = Cluster(host, etcd(address=network.ADDRESS, wrapper=network.inside))
@@ -127,6 +131,7 @@ def test_a_host_that_is_cut_off_stops_its_workers_and_rejoins_when_the_network_i
         assert all("after 1 restart\n" in run.output for run in runs)
 
 
+@pytest.mark.soak
 def test_after_every_host_is_lost_at_once_or_stopped_the_job_goes_on_from_storage(cluster):
     runs = cluster.wait_for_training(cluster.start_many(2, "2", "--checkpoint-every=4"))
     for run in runs:
@@ -166,6 +171,7 @@ def test_training_goes_on_through_a_leader_change_and_an_outage_of_etcd(host, et
     assert len(cluster.events("GenerationStarted")) == 2 and cluster.steps_redone() == 0
 
 
+@pytest.mark.soak
 def test_below_the_minimum_the_job_saves_and_gives_up_at_the_deadline(cluster):
     leaver = cluster.start("2")
     leaver.wait_for_output("has 1 of the 2 hosts")
@@ -185,6 +191,7 @@ def test_hosts_that_do_not_share_the_run_directory_say_so_and_train_all_the_same
     assert not list(cluster.host.folder.glob("?/checkpoints/step-*"))
 
 
+@pytest.mark.soak
 def test_a_script_that_knows_nothing_of_perdure_or_its_peers_is_regrouped_and_one_count_ends_it(cluster):
     script = cluster.host.write(
         "plain.py",

@@ -5,6 +5,8 @@ import re
 import signal
 import threading
 
+import pytest
+
 from perdure.cadence import Retention
 from perdure.events import CheckpointFailed, CheckpointSkipped, StorageRecovered
 from perdure.faults import Fault
@@ -17,6 +19,7 @@ from tests.test_storage import capture, checkpoints_in
 IN_S3 = "--checkpoint-dir=s3://bucket/run"
 
 
+@pytest.mark.soak
 def test_a_run_resumes_from_s3_past_a_damaged_checkpoint_and_never_takes_an_outage_for_no_past(
     host, minio, clean_digests
 ):
@@ -57,6 +60,7 @@ def test_hosts_train_on_while_s3_hangs_or_is_down_and_then_write_the_newest(clus
     assert not cluster.events("WorkerFailed")
 
 
+@pytest.mark.soak
 def test_a_checkpoint_dir_that_cannot_be_right_is_refused_and_fresh_moves_the_old_aside(host, minio):
     def launch(*flags, code=0):
         return host.run(*flags, CLASSIFIER, ranks=1, env=minio.env, code=code).output

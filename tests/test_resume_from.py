@@ -108,6 +108,7 @@ def test_keys_are_matched_past_either_sides_prefix_and_a_real_child_called_modul
         match_keys(["w"], ["ema.w", "student.w"], "model")
 
 
+@pytest.mark.soak
 def test_another_runs_checkpoint_is_taken_whole_or_as_weights(host, clean_digests):
     host.run("--run-dir=old", "--max-restarts=0", CLASSIFIER, faults=[Fault("step", 9, do="raise")], code=1)
     output = host.run("--resume-from=old", CLASSIFIER, faults=[Fault("none", 0), Fault("restore", 9)]).output

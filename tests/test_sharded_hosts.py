@@ -3,6 +3,8 @@
 import re
 import signal
 
+import pytest
+
 from perdure.faults import Fault
 from tests.support.launch import IMPORTS, SCRIPTS
 
@@ -44,6 +46,7 @@ def test_shards_go_from_four_ranks_to_three_to_five_and_back_in_memory_with_the_
     assert "storage" not in {event["tier"] for event in cluster.events("Resumed")}
 
 
+@pytest.mark.soak
 def test_zero_resumes_from_memory_as_if_nothing_had_happened(host):
     env = IMPORTS | {"KIND": "zero", "STEPS": "6"}
     host.run(SHARDED, env=env)

@@ -34,6 +34,7 @@ def test_too_little_memory_is_refused_with_the_size_that_is_needed(forked, how):
         forked.run(short_of_memory, how=how)
 
 
+@pytest.mark.soak
 def test_killed_jobs_leave_no_shared_memory_behind_and_touch_no_other_jobs(host, clean_digests):
     before = set(os.listdir("/dev/shm"))
     host.write("hold", "")

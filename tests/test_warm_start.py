@@ -82,6 +82,7 @@ def test_unseeded_generators_differ_between_ranks_and_restarts(host):
     assert len(set(draws)) == len(draws) == 12
 
 
+@pytest.mark.soak
 def test_variables_that_cannot_be_foreseen_are_learnt_and_starts_stay_warm(host):
     host.write("settings.py", "import os\nos.environ.update(OMP_NUM_THREADS=str(1 + 1), MKL_DYNAMIC='false')\n")
     script = host.write("late.py", "import settings, torch\nprint('threads', torch.get_num_threads())\n")
@@ -92,6 +93,7 @@ def test_variables_that_cannot_be_foreseen_are_learnt_and_starts_stay_warm(host)
     assert host.events("Restarting") == []
 
 
+@pytest.mark.soak
 def test_a_variable_that_differs_by_rank_starts_cold_and_says_why(host):
     script = """
         import os
