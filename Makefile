@@ -40,4 +40,5 @@ bench: setup servers
 	$(BIN)/python -m benchmarks.forming
 	$(BIN)/python -m benchmarks.snapshots
 	$(BIN)/python -m benchmarks.checks
+	$(BIN)/python -m benchmarks.exact
 	$(BIN)/python -m benchmarks.false_alarms
