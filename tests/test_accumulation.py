@@ -167,6 +167,9 @@ def mistaken(job, mistake):
                     job.backward(model(x).mean(), weight=1)
                 case "not negative" | "single number":
                     job.backward(loss, weight=-1 if mistake == "not negative" else x)
+                case "something else changed":
+                    job.backward(loss)
+                    model(x).mean().backward()
                 case "zero_grad outside":
                     optimizer.zero_grad()
                     job.backward(loss)
@@ -184,12 +187,73 @@ def mistaken(job, mistake):
     [
         *("static_graph", "needs a perdure.Loader", "positive integer", "belongs inside", "in place of loss.backward"),
         *("for every micro-batch of a step; weight=0", "or for none", "once for each micro-batch", "not negative"),
-        *("single number", "zero_grad outside", "stepped inside", "must run to its end"),
+        *("single number", "something else changed", "zero_grad outside", "stepped inside", "must run to its end"),
     ],
 )
 def test_a_loop_that_would_train_on_a_wrong_gradient_is_refused(forked, mistake):
     with pytest.raises(UsageError, match=mistake):
         forked.run(mistaken, mistake=mistake, run_dir=None)
+
+
+def adversarial(job, steps=2):
+    """Three micro-batches. The maker's forward pass in the first loop has no backward."""
+    torch.manual_seed(0)
+    maker, critic = (
+        DistributedDataParallel(nn.Sequential(nn.Linear(3, n), nn.BatchNorm1d(n)).double()) for n in (3, 2)
+    )
+    optimizers = [torch.optim.SGD(network.parameters(), lr=0.1) for network in (critic, maker)]
+    job.track(maker=maker, critic=critic, optimizers=optimizers)
+    for micro_batches in job.accumulated_steps(perdure.Loader(INPUTS[:12, 0], 12), 4, total=steps):
+        critic.zero_grad()
+        for x in micro_batches:
+            job.backward(critic(x).exp().mean())
+            job.backward(critic(maker(x).detach()).sigmoid().mean())
+        optimizers[0].step()
+        maker.zero_grad()
+        for x in micro_batches:
+            job.backward(critic(maker(x)).exp().mean())
+        optimizers[1].step()
+    return torch.cat(
+        [parameter.detach().flatten() for parameter in (*maker.parameters(), *critic.parameters())]
+    ).tolist()
+
+
+def test_a_gan_under_ddp_trains_alike_when_the_ranks_have_unequal_counts(forked):
+    one, two = (forked.run(adversarial, ranks=ranks, run_dir=None)[0] for ranks in (1, 2))
+    assert two == pytest.approx(one, abs=1e-12)
+
+
+def talkative(job):
+    """Samples that cannot be stacked, a collective in the loop, and a second loop that only looks."""
+    scale, counts = nn.Parameter(torch.ones(())), []
+    job.track(scale=scale, optimizer=torch.optim.SGD([scale]))
+    loader = perdure.Loader([torch.ones(length) for length in range(1, 7)], 4)
+    for micro_batches in job.accumulated_steps(loader, 1, lockstep=True):
+        for x in micro_batches:
+            job.backward((x * scale).sum())
+            torch.distributed.all_reduce(count := torch.tensor(0 if micro_batches.padding else x.numel()))
+            counts.append(int(count))
+        assert all(len(x) == 1 for x in micro_batches)
+    return counts, float(scale.grad)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_in_lockstep_the_loop_can_have_collectives_and_padding_is_no_larger_than_a_micro_batch(forked, exact):
+    assert forked.run(talkative, ranks=3, exact=exact) == [([8, 2, 11], pytest.approx(2.5 + 5.5))] * 3
+
+
+def half_precision(job):
+    weight = nn.Parameter(torch.ones((), dtype=torch.float16))
+    job.track(optimizer=torch.optim.SGD([weight]))
+    for micro_batches in job.accumulated_steps(perdure.Loader(range(8), 4), 1):
+        weight.grad = None
+        for sample in micro_batches:
+            job.backward(weight * 1024, weight=0 if sample == 4 else 1000)
+    return float(weight.grad)
+
+
+def test_a_first_micro_batch_without_tokens_does_not_overflow_half_precision(forked):
+    assert forked.run(half_precision) == [1024]
 
 
 def passing_over(job):

@@ -165,6 +165,13 @@ def obstructed(job, obstacle):
             model[2].running_mean += job.rank
         case "buffer model.1.weight_u, which changes":
             nn.utils.spectral_norm(model[1])
+        case "buffer model.1.average, which changes":
+            model[1].register_buffer("average", torch.zeros(()))
+            model[1].register_forward_hook(lambda module, *_: module.average.data.add_(1) * 0 or None)
+        case "model.1.bias, which changes":
+            model[1].register_forward_hook(lambda module, *_: module.bias.detach().add_(1).sum() * 0 or None)
+        case "a collective":
+            model[1].register_forward_hook(lambda *_: torch.distributed.all_reduce(torch.ones(1)))
         case "job.steps":
             job.steps([])
     job.track(model=model, optimizer=torch.optim.SGD(model.parameters()), noise=noise, **extra)
@@ -179,12 +186,31 @@ def obstructed(job, obstacle):
         *("FSDP2", "SyncBatchNorm model.2", "communication hook", "head.weight, which differs from rank to rank"),
         *("not given to job.track", "sparse gradient of model.0", "max_norm of model.0", "lazy module model.1"),
         *("model.2.running_mean, which differs between rank 0 and rank 1", "buffer model.1.weight_u, which changes"),
-        *("generator noise, which changes", "job.steps"),
+        *("generator noise, which changes", "job.steps", "buffer model.1.average, which changes"),
+        *("model.1.bias, which changes", "a collective"),
     ],
 )
 def test_what_cannot_be_exact_is_refused_by_name_before_the_first_step_ends(forked, obstacle):
     with pytest.raises(UsageError, match=f"exact=True cannot .*{obstacle}"):
         forked.run(obstructed, exact=True, ranks=2, obstacle=obstacle, run_dir=None)
+
+
+def zeroing_inside(job):
+    """Autograd gives the two parameters views of one gradient, too."""
+    first, second, gradients = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1)), []
+    optimizer = torch.optim.SGD([first, second])
+    job.track(optimizer=optimizer)
+    for micro_batches in job.accumulated_steps(perdure.Loader(range(12), 4), 1):
+        for _ in micro_batches:
+            optimizer.zero_grad()
+            job.backward(((first[None] + second[None]) * torch.ones(1, 1)).sum())
+        optimizer.step()
+        gradients += [float(first.grad), float(second.grad)]
+    return gradients
+
+
+def test_gradients_that_are_zeroed_in_the_loop_or_share_memory_come_out_right(forked):
+    assert forked.run(zeroing_inside, exact=True) == [[1.0] * 6]
 
 
 class Alone:

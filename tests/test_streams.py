@@ -100,6 +100,12 @@ def test_a_stored_runs_stream_keeps_its_order_and_each_epoch_has_its_own():
     assert next(iter(loader)).tolist() != [1, 8, 4, 209, 206, 207]
 
 
+def test_a_second_iteration_reads_afresh_what_a_transform_has_changed():
+    stream = perdure.Stream({"a": 3}, lambda _, start: [[n] for n in range(start, 3)], transform=list.pop)
+    loader = perdure.Loader(stream, 3, shuffle=True)
+    assert [sorted(batch.tolist()) for _ in range(2) for batch in loader] == [[0, 1, 2]] * 2
+
+
 def read_lines(path, start):
     with open(path) as lines:
         for line in itertools.islice(lines, start, None):
@@ -161,6 +167,7 @@ def test_other_shards_in_mid_epoch_are_refused(forked, shards):
     [
         (lambda: perdure.Stream(["a.txt"], read_lines), "its number of samples"),
         (lambda: perdure.Stream({"a.txt": "5"}, read_lines), "a.txt needs a number of samples"),
+        (lambda: perdure.Stream({"a.txt": 0}, lambda *_: [1]), "a.txt gave more than the 0"),
         (lambda: numbered([1], window=0), "window must be a positive integer"),
         (lambda: perdure.Loader(numbered([1]), 1, sampler=[0]), "no sampler"),
     ],

@@ -123,12 +123,21 @@ class Job:
         return self._steps(loader, partial(feed_for, world_size=self.world_size), total, name)
 
     def accumulated_steps(
-        self, loader: Loader, micro_batch_size: int, total: int | None = None, *, name: str = "train"
+        self,
+        loader: Loader,
+        micro_batch_size: int,
+        total: int | None = None,
+        *,
+        name: str = "train",
+        lockstep: bool = False,
     ) -> Iterable[MicroBatches]:
-        """As `steps`, but each item is this rank's micro-batches of a global batch, to be looped over."""
+        """As `steps`, but each item is this rank's micro-batches of a global batch, to be looped over.
+
+        With `lockstep` all ranks get as many, some of them padding, so that the loop can have collectives in it.
+        """
         if not hasattr(micro_batch_size, "__index__") or micro_batch_size < 1:
             raise UsageError(f"micro_batch_size must be a positive integer, not {micro_batch_size!r}")
-        setting = int(micro_batch_size), self._group, self._tracked, self._link.emit
+        setting = int(micro_batch_size), bool(lockstep), self._group, self._tracked, self._link.emit
         return self._steps(loader, lambda loader: AccumulatingFeed(loader, *setting), total, name)
 
     def backward(self, loss: torch.Tensor, weight: float | torch.Tensor | None = None) -> None:

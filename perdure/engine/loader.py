@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sized
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +37,7 @@ class _Request(NamedTuple):
     weight: float
     end: int
     epoch: int
+    iteration: int
 
 
 class Loader:
@@ -72,6 +73,7 @@ class Loader:
         self.group = group
         self._check(options)
         self._epoch = 0
+        self._iterations = count()
         self._requests = _Requests()
         # With no generator of its own, a DataLoader would draw from the script's stream at each epoch.
         options["generator"] = options.get("generator") or torch.Generator()
@@ -112,12 +114,13 @@ class Loader:
     def _rank_requests(
         self, epoch: int, consumed: int, micro_batch_size: int | None, rank: int, ranks: int
     ) -> Iterator[_Request]:
+        iteration = next(self._iterations)
         for indices in self._global_batches(epoch, consumed):
             for share in _shares(len(indices), micro_batch_size, rank, ranks):
                 seed = rng.derive("batch", self.seed, epoch, consumed + share.start)
                 # A rank with no samples must still join the step's collectives. Two, for BatchNorm refuses one.
-                mine = indices[share.start : share.stop] or [indices[0], indices[-1]]
-                yield _Request(mine, seed, len(share) * ranks / len(indices), consumed + len(indices), epoch)
+                mine = indices[share.start : share.stop] or [indices[0], indices[-1]][:micro_batch_size]
+                yield _Request(mine, seed, len(share) * ranks / len(indices), consumed + len(indices), epoch, iteration)
             consumed += len(indices)
 
     def _global_batches(self, epoch: int, consumed: int) -> Iterator[list[Any]]:
@@ -191,25 +194,25 @@ class _Fetcher:
         self._collate = collate
         self._batch_size = batch_size
         self._seed = seed
-        self._readers: dict[int, Reader] = {}  # of a Stream, for the newest epoch
+        self._readers: dict[int, Reader] = {}  # of a Stream, for the newest iteration
 
     def __getitem__(self, request: _Request) -> Batch:
         with rng.seeded(request.seed):
             ids = request.indices
             if isinstance(self.dataset, Stream):
-                samples, ids = self._reader(request.epoch).take(request.indices)
+                samples, ids = self._reader(request.epoch, request.iteration).take(request.indices)
             elif fetch_many := getattr(self.dataset, "__getitems__", None):
                 samples = fetch_many(request.indices)
             else:
                 samples = [self.dataset[index] for index in request.indices]
             return Batch(self._collate(samples), request.weight, request.end, listed(ids))
 
-    def _reader(self, epoch: int) -> Reader:
-        if epoch not in self._readers:
+    def _reader(self, epoch: int, iteration: int) -> Reader:
+        if iteration not in self._readers:
             assert self._batch_size
             seed = None if self._seed is None else rng.derive("order", self._seed, epoch)
-            self._readers = {epoch: Reader(self.dataset, self._batch_size, seed)}
-        return self._readers[epoch]
+            self._readers = {iteration: Reader(self.dataset, self._batch_size, seed)}
+        return self._readers[iteration]
 
 
 def listed(indices: list[Any]) -> str:

@@ -27,4 +27,5 @@ class Position(Struct):
     loops: dict[str, Loop] = {}
     loop: str | None = None  # the newest that has begun
     loop_ended: bool = False
+    sample_weights: list[float] = []  # a sample's mean weight in the last step, for each loop over micro-batches
     exactness: Exactness | None = None

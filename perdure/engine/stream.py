@@ -38,6 +38,8 @@ class Stream:
         for name, length in shards.items():
             if not hasattr(length, "__index__") or length < 0:
                 raise UsageError(f"the shard {name} needs a number of samples, not {length!r}")
+            if not length and list(islice(read(name, 0), 1)):  # it would never be opened otherwise
+                raise UsageError(f"the shard {name} gave more than the 0 samples that the Stream was told of")
         for option, value in (("width", width), ("window", window)):
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise UsageError(f"a Stream's {option} must be a positive integer, not {value!r}")

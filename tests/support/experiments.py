@@ -71,7 +71,7 @@ def transformer():
         {name: len(read_topic(name, 0)) for name in sorted(topics)[:5]}, read_topic, transform=encode, window=10
     )
     loader = perdure.Loader(lines, 29, shuffle=True, collate_fn=pad)
-    return Transformer(), loader, lambda logits, y: (cross_entropy(logits.transpose(1, 2), y), (y != PAD).sum())
+    return Transformer(), loader, lambda logits, y: (cross_entropy(logits.flatten(0, 1), y.flatten()), (y != PAD).sum())
 
 
 def train(job, kind, steps, during=lambda job: None, optimizer_of=torch.optim.AdamW):

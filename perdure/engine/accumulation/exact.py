@@ -1,7 +1,7 @@
 """Summing a step's gradients so that no bit depends on the number of ranks."""
 
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 
 import torch
 
@@ -26,10 +26,10 @@ def fix_kernels(device: torch.device) -> None:
 
 
 class ExactSum:
-    needs_no_gradients = True
+    takes_gradients = True
     divisor = 1
 
-    def __init__(self, survey: Survey, group: Group, position: Position) -> None:
+    def __init__(self, survey: Survey, group: Group, position: Position, lockstep: bool) -> None:
         if position.exactness is None:
             position.exactness = Exactness(*group.gather([torch.initial_seed(), torch.get_num_threads()])[0])
         torch.set_num_threads(position.exactness.threads)
@@ -37,14 +37,14 @@ class ExactSum:
         self._survey = survey
         self._group = group
         self._position = position
-        self._bystanders = obstacles.Bystanders(survey)
+        self._bystanders = obstacles.Bystanders(survey, lockstep)
         self._passes = 0  # in this step
 
     def begin_step(self) -> None:
         self._passes = 0
         self._reseed("step")
 
-    def around_each(self, cut: Cut, numbers: Sequence[int | None]) -> Generator[None]:
+    def around_each(self, cut: Cut, numbers: Sequence[int | None], trained: Callable[[], bool]) -> Generator[None]:
         survey, tree = self._survey, Tree(cut, self._group)
         statistics = Statistics(statistics_in(survey.modules), self._group.device)
         self._passes += 1
@@ -56,14 +56,15 @@ class ExactSum:
             for number in numbers:
                 self._reseed(number)
                 yield
+                gradients = self._take_gradients() if trained() else [None] * len(survey.names)
                 if number is None:
-                    self._take_gradients()
                     statistics.rewind()
                 else:
                     share = len(cut.samples_of(number)) / cut.samples
-                    tree.add(number, [*self._take_gradients(), statistics.take_change(share)])
+                    tree.add(number, [*gradients, statistics.take_change(share)])
         except GeneratorExit:
-            self._take_gradients()
+            if trained():
+                self._take_gradients()
             statistics.rewind()
             raise
         finally:
@@ -73,17 +74,23 @@ class ExactSum:
         *gradients, change = tree.total([*survey.names, statistics.start])
         if change is not None:
             statistics.apply(change)
-        for parameter, gradient in zip(survey.names, gradients, strict=True):
-            parameter.grad = gradient
+        if trained():
+            for parameter, gradient in zip(survey.names, gradients, strict=True):
+                parameter.grad = gradient
 
     def _reseed(self, place: object) -> None:
         rng.seed_all(rng.derive(self._seed, self._position.step, self._passes, place), self._group.device)
 
     def _take_gradients(self) -> Terms:
-        gradients = []
+        gradients: Terms = []
+        addresses = set()
         for parameter, name in self._survey.names.items():
-            gradients.append(gradient := parameter.grad)
-            parameter.grad = None
-            if gradient is not None and gradient.is_sparse:
-                raise UsageError(obstacles.refusal(f"the sparse gradient of {name}"))
+            gradient, parameter.grad = parameter.grad, None
+            if gradient is not None:
+                if gradient.is_sparse:
+                    raise UsageError(obstacles.refusal(f"the sparse gradient of {name}"))
+                if gradient.data_ptr() in addresses:  # autograd may give two parameters views of one tensor
+                    gradient = gradient.clone()
+                addresses.add(gradient.data_ptr())
+            gradients.append(gradient)
         return gradients

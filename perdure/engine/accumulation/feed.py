@@ -26,7 +26,9 @@ _LONGEST_LIST = 1000  # characters of sample ids
 
 
 class AccumulatingFeed(GlobalFeed):
-    def __init__(self, loader: Any, micro_batch_size: int, group: Group, tracked: Tracked, emit: Emit) -> None:
+    def __init__(
+        self, loader: Any, micro_batch_size: int, lockstep: bool, group: Group, tracked: Tracked, emit: Emit
+    ) -> None:
         if not isinstance(loader, Loader):
             raise UsageError(
                 f"job.accumulated_steps needs a perdure.Loader, whose global batch does not go by the number of ranks, "
@@ -35,6 +37,7 @@ class AccumulatingFeed(GlobalFeed):
         self._rank, self._ranks = dist.get_rank(loader.group), dist.get_world_size(loader.group)
         super().__init__(loader, self._ranks)
         self._micro_batch_size = micro_batch_size
+        self._lockstep = lockstep
         self._group = group
         self._tracked = tracked
         self._emit = emit
@@ -94,5 +97,6 @@ class AccumulatingFeed(GlobalFeed):
                 if not position.step:
                     raise UsageError(mixed)
                 self._emit(Notice(mixed))  # a host that has joined must not end the job
-            summation = ExactSum(survey, group, position)
-        return Setting(summation, survey, self._tracked.gradients, group, self._loader.group)
+            summation = ExactSum(survey, group, position, self._lockstep)
+        lockstep = self._lockstep or (not self._tracked.exact and survey.needs_lockstep())
+        return Setting(summation, survey, lockstep, self._tracked, group, self._loader.group)

@@ -20,7 +20,7 @@ class MicroBatches:
     """
 
     def __init__(self, setting: Setting, cut: Cut, numbers: range, first: Batch, rest: Iterator[Batch]) -> None:
-        turns = cut.most_on_a_rank if setting.survey.in_lockstep else max(1, len(numbers))
+        turns = cut.most_on_a_rank if setting.lockstep else max(1, len(numbers))
         self._setting = setting
         self._cut = cut
         self._numbers: list[int | None] = [*numbers, *[None] * (turns - len(numbers))]
@@ -54,7 +54,7 @@ class MicroBatches:
         return self._passes[-1].loss
 
     def _each(self) -> Generator[Any]:
-        self._passes.append(Pass(self._setting, self._cut, self._numbers))
+        self._passes.append(Pass(self._setting, self._cut, self._numbers, len(self._passes)))
         with closing(self._passes[-1].turns()) as turns:
             for self._turn in turns:
                 yield self._fetch(self._turn).data

@@ -17,6 +17,11 @@ from perdure.engine.loader import Loader
 from perdure.engine.replicas import hashed
 from perdure.errors import UsageError
 
+_COLLECTIVE = (
+    "a collective inside a micro-batch. One of the script's own needs lockstep=True. DDP makes one after a forward "
+    "pass that had no backward, so evaluate under torch.no_grad()"
+)
+
 
 def refusal(obstacle: str) -> str:
     return f"exact=True cannot give the same bits on any number of ranks with {obstacle}"
@@ -84,25 +89,40 @@ def _saved_buffers(root: adapters.Module) -> Iterator[tuple[str, nn.Module, str]
 
 
 class Bystanders:
-    """The state that a micro-batch must leave alone: what it did there would depend on which others its rank had."""
+    """What a micro-batch must leave alone: the effect would depend on which others its rank had."""
 
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: Survey, lockstep: bool) -> None:
         statistics = set(statistics_in(survey.modules))
         buffers = [entry for root in survey.roots for entry in _saved_buffers(root)]
         self._buffers = [(name, module, key) for name, module, key in buffers if getattr(module, key) not in statistics]
+        self._parameters = survey.names
         self._generators = [adapter for adapter in survey.objects if isinstance(adapter, adapters.Generator)]
+        self._lockstep = lockstep
+        self._thorough = True  # once: only their contents show a change through `.data`, and reading those waits
 
     def marks(self) -> dict[str, object]:
-        marks: dict[str, object] = {}
+        inside = "which changes inside a micro-batch"
+        marks: dict[str, object] = {
+            f"{name}, {inside}": torch_private.version(p) for p, name in self._parameters.items()
+        }
         for name, module, key in self._buffers:
             buffer = getattr(module, key)
-            marks[f"the buffer {name}"] = id(buffer), torch_private.version(buffer)
+            marks[f"the buffer {name}, {inside}"] = (
+                id(buffer),
+                torch_private.version(buffer),
+                self._thorough and hashed(buffer),
+            )
         for generator in self._generators:
             state = generator.state()
-            marks[f"the generator {generator.name}"] = hashed(state) if torch.is_tensor(state) else pickle.dumps(state)
+            marks[f"the generator {generator.name}, {inside}"] = (
+                hashed(state) if torch.is_tensor(state) else pickle.dumps(state)
+            )
+        if not self._lockstep:
+            marks[_COLLECTIVE] = torch_private.collectives_begun().get(getattr(dist.group.WORLD, "group_name", ""))
         return marks
 
     def check(self, before: dict[str, object]) -> None:
         for what, mark in self.marks().items():
             if mark != before[what]:
-                raise UsageError(refusal(f"{what}, which changes inside a micro-batch"))
+                raise UsageError(refusal(what))
+        self._thorough = False

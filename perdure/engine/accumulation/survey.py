@@ -41,10 +41,10 @@ class Survey:
         self._fsdp_modules: list[Any] = [m for m in self.modules if hasattr(m, "set_requires_gradient_sync")]
         self.synced_norms = [name for module, name in self.modules.items() if isinstance(module, nn.SyncBatchNorm)]
 
-    @property
-    def in_lockstep(self) -> bool:
-        """Whether a forward pass has collectives in it, so that all ranks must make as many."""
-        return bool(self.sharded or self.synced_norms)
+    def needs_lockstep(self) -> bool:
+        """Whether all ranks must make as many passes, or their collectives would come in different orders."""
+        replicated = {w.module for w in self.wrappers if any(parameter in self.names for parameter in w.parameters())}
+        return bool(self.sharded or self.synced_norms or len(replicated) > 1)
 
     def let_wrappers_reduce(self, on: bool) -> None:
         """Whether DDP and FSDP2 reduce the gradients of the passes that follow."""
