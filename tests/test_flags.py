@@ -77,6 +77,7 @@ def test_intervals(text, interval):
         (["--hang-timeout=0", "--startup-timeout=30", "train.py"], "has no effect"),
         (["--on-bad-numbers=retry", "train.py"], "not stop, skip or ignore"),
         (["--compare-every=often", "train.py"], "not auto, never or a number"),
+        (["--checkpoint-dir=memory://run", "train.py"], "goes with the process"),
         (["--run-dir"], "expected one argument"),
     ],
 )

@@ -65,6 +65,31 @@ def test_foreign_weights_are_loaded_whatever_their_prefixes_and_only_at_the_firs
     assert step == 1 and weights != weights_of(donor())
 
 
+def test_safetensors_that_clash_or_are_cut_short_are_refused_and_keys_left_over_are_named(forked):
+    (folder := forked.folder / "weights").mkdir()
+    for name in ("ema", "model"):
+        save_file(prefixed("") | {"extra.weight": torch.ones(1)}, folder / f"{name}.safetensors")
+    env = {"PERDURE_RESUME_FROM": str(folder)}
+    with pytest.raises(UsageError, match=r"both ema\.safetensors and model\.safetensors have"):
+        forked.run(begin, env=env)
+    (folder / "ema.safetensors").unlink()
+    forked.run(begin, env=env, run_dir="whole")
+    assert "model has no place for extra.weight" in forked.output
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-1])
+    with pytest.raises(UsageError, match=r"model\.safetensors ends in the middle of"):
+        forked.run(begin, env=env)
+
+
+@pytest.mark.soak
+def test_fresh_keeps_the_checkpoint_dir_and_refuses_to_move_what_it_is_to_start_from(host):
+    host.run("--checkpoint-dir=kept", CLASSIFIER, ranks=1)
+    newest = max(host.folder.glob("kept/step-*"))
+    assert "--fresh would move" in host.run("--fresh", f"--resume-from={newest}", CLASSIFIER, ranks=1, code=2).output
+    assert newest.exists()
+    host.run("--fresh", CLASSIFIER, ranks=1)
+    assert list(host.folder.glob("kept/step-*")) and list(host.folder.glob("kept/replaced/*/step-*"))
+
+
 def test_a_scripts_own_checkpoint_brings_its_optimizer_and_is_unpickled_only_on_request(forked):
     model, path = donor(), forked.folder / "old.pt"
     optimizer = torch.optim.AdamW(model.parameters())

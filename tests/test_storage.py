@@ -1,5 +1,6 @@
 """From live values through slots to checkpoints, and back."""
 
+import errno
 import hashlib
 import json
 import os
@@ -256,6 +257,31 @@ def test_a_damaged_checkpoint_is_named_and_passed_over_and_the_last_one_stops_th
     damage(older.folder.path / "rank-00001.safetensors")
     with pytest.raises(UsageError, match="no checkpoint is good"):
         checkpoints_in(tmp_path).newest_good(notices.append)
+
+
+def test_a_checkpoint_that_cannot_be_read_just_now_is_neither_passed_over_nor_deleted(tmp_path):
+    best, _, newest = (store(tmp_path, {"step": step}, step, names=("best",) * (step == 1)) for step in (1, 2, 3))
+    checkpoints, blocks = checkpoints_in(tmp_path), LocalFolder.blocks
+
+    def stale_at(checkpoint):
+        def read(folder, name):
+            if folder.path == checkpoint.folder.path:
+                raise OSError(errno.ESTALE, "Stale file handle")
+            return blocks(folder, name)
+
+        return patch.object(LocalFolder, "blocks", read)
+
+    with stale_at(best):
+        checkpoints.tidy(newest.manifest.id, Retention(last=1))
+    assert checkpoints.manifests() == [newest.manifest, best.manifest]
+    with stale_at(newest), pytest.raises(OSError, match="Stale file handle"):
+        checkpoints.newest_good(print)
+
+
+def test_a_run_whose_checkpoints_have_gone_is_not_taken_for_a_new_one(tmp_path):
+    shutil.rmtree(store(tmp_path, {"step": 1}, 1).folder.path)
+    with pytest.raises(UsageError, match="have gone, the newest being step-000000001"):
+        checkpoints_in(tmp_path).newest_good(print)
 
 
 def test_a_run_stored_in_format_1_still_resumes(host):

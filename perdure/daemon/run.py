@@ -19,10 +19,12 @@ from perdure.daemon.spawner import cold_start_notice
 from perdure.daemon.supervisor import Supervisor
 from perdure.daemon.warm.client import ForkServer
 from perdure.daemon.warm.preload import forecast
+from perdure.errors import UsageError
 from perdure.monitoring import http
 from perdure.monitoring.monitor import monitoring
-from perdure.run_dir import RunDir
+from perdure.run_dir import RunDir, read_record
 from perdure.state import locations
+from perdure.state.folders import open_folder
 from perdure.state.snapshot import step_of
 
 _EXIT_CODES = {"finished": 0, "gave up": 1, "refused": 2}
@@ -77,7 +79,16 @@ def run(words: Sequence[str], server: ForkServer) -> int:
 
 
 def _open_run_dir(path: Path, options: Options) -> RunDir:
-    elsewhere = options.state.checkpoint_dir
+    elsewhere, start = options.state.checkpoint_dir, options.state.start
+    if options.fresh and not elsewhere:
+        with suppress(UsageError):  # a damaged record is one reason to start over
+            elsewhere = record.checkpoint_dir if (record := read_record(path)) else None
+    if options.fresh and start:
+        source = str(open_folder(os.fsdecode(start.location)))
+        if locations.goes_with_the_run(source, str(path.absolute()), elsewhere):
+            raise UsageError(
+                f"--fresh would move {source} aside; to start from it, give the new run a place of its own"
+            )
 
     def start_over(label: str) -> None:
         if elsewhere:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from perdure.engine import adapters
+from perdure.engine.adapters.base import some
 from perdure.errors import UsageError
 from perdure.events import Emit, Notice, printable
 from perdure.state import outlines
@@ -64,6 +65,10 @@ class Weights:
                     raise UsageError(f"{self._location} does not fit {module.name}: it lacks {key}")
                 state[key] = _fitted(self._flat[theirs], tensor, reading)
         module.restore(state)
+        prefix = "".join(os.path.commonprefix([*pairs.values()]).rpartition(".")[:2])  # noqa: RUF071
+        siblings = {key for key, value in self._flat.items() if key.startswith(prefix) and hasattr(value, "shape")}
+        if unused := siblings - set(pairs.values()):
+            self._emit(Notice(printable(f"{module.name} has no place for {some(unused)} in {self._location}")))
         return True
 
 

@@ -11,7 +11,7 @@ from perdure.cadence import Retention
 from perdure.errors import Damaged, UsageError
 from perdure.events import Emit, Notice, printable
 from perdure.state.excerpt import without_spares
-from perdure.state.folders import Folder
+from perdure.state.folders import Folder, Unavailable
 from perdure.state.lineage import Lineage
 from perdure.state.manifest import FILE_NAME, FORMAT_VERSION, Checkpoint, File, Manifest
 from perdure.state.retention import newest_by_name, worth_keeping
@@ -48,7 +48,7 @@ class Checkpoints:
 
     def newest_good(self, emit: Emit, advice: str = "; --fresh starts over") -> Checkpoint | None:
         """The newest checkpoint of the kept history that verifies, or None if that has never had one."""
-        faults, history = [], self.history()
+        faults, once_there, history = [], self.lineage.kept(self.lineage.commits()), self.history()
         for id in self.lineage.kept(self._ids()):
             if history and id <= history[0]:
                 break
@@ -65,6 +65,10 @@ class Checkpoints:
             return checkpoint
         if faults:
             raise UsageError(f"no checkpoint is good, and the newest is {faults[0]}{advice}")
+        if once_there:
+            raise UsageError(
+                f"the checkpoints in {self.root} have gone, the newest being {max(once_there).name}{advice}"
+            )
         return None
 
     def open(self, id: SnapshotId) -> Checkpoint:
@@ -107,12 +111,18 @@ class Checkpoints:
 
     def tidy(self, newest: SnapshotId, rule: Retention, anchor: SnapshotId | None = None) -> None:
         """Point each name at its newest checkpoint, and delete those before `newest` that are not worth keeping."""
-        manifests = self.manifests()
+        manifests, out_of_reach = [], set()
+        for id in self.history():
+            try:
+                with suppress(Damaged):
+                    manifests.append(self.open(id).manifest)
+            except Unavailable:
+                out_of_reach.add(id)
         if newest not in {manifest.id for manifest in manifests}:
             return
         for name, manifest in newest_by_name(manifests).items():
             self.root.link(name, manifest.id.name)
-        kept = worth_keeping(manifests, rule, anchor)
+        kept = {*worth_keeping(manifests, rule, anchor), *out_of_reach}
         for id in self._ids():
             if id < newest and id not in kept:
                 self.lineage.forget_commit(id)

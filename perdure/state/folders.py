@@ -202,6 +202,8 @@ def _file_system(url: str) -> tuple[Any, str]:
     import fsspec  # only those who use a URL wait for this
 
     try:
+        if urlsplit(url).scheme == "memory":
+            raise UsageError(f"cannot use {url}: what is kept there goes with the process")
         if urlsplit(url).password:
             raise UsageError("a URL with a password would show in logs; give it in fsspec's FSSPEC_* variables")
         system, path = fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)

@@ -12,6 +12,7 @@ import torch
 
 from perdure.errors import Damaged, UsageError
 from perdure.state.folders import Folder, split
+from perdure.state.header import read_header
 from perdure.state.ranges import gathered, read
 from perdure.state.stored import Box, StoredTensor, index_file
 
@@ -54,8 +55,15 @@ def _read_safetensors(folder: Folder, names: list[str]) -> dict[str, StoredTenso
     if not names:
         raise Damaged("it has no manifest, no DCP metadata and no safetensors file")
     tensors: dict[str, StoredTensor] = {}
+    homes: dict[str, str] = {}
     for name in sorted(names):
-        index_file(folder.open(name), tensors)
+        file, size = folder.open(name), folder.size(name)
+        for spec, position, length in read_header(file):
+            if position + length > size:
+                raise Damaged(f"{name} ends in the middle of {spec.key}")
+            if not spec.place and homes.setdefault(spec.key, name) != name:
+                raise Damaged(f"both {homes[spec.key]} and {name} have {spec.key}; name one file")
+        index_file(file, tensors)
     return tensors
 
 

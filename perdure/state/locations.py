@@ -76,6 +76,12 @@ def check_checkpoint_dir(run_dir: RunDir, checkpoints: Checkpoints) -> None:
         checkpoints.root.remove(probe)
 
 
+def goes_with_the_run(location: str, run_dir: str, checkpoint_dir: str | None) -> bool:
+    """Whether it is the run, its folder of checkpoints or one of those."""
+    folder = checkpoint_dir or f"{run_dir}/checkpoints"
+    return location in (run_dir, folder) or (str(split(location)[0]) == folder and bool(folder_of_one(location)))
+
+
 def move_aside(location: str, label: str) -> None:
     """For `--fresh`. Whatever else is in the folder stays."""
     try:

@@ -19,6 +19,8 @@ FILE_NAME = "manifest.json"
 NAME_PATTERN = r"\A(?!step-\d)\w[\w.=+-]{0,99}\Z"
 
 _MAX_MANIFEST_SIZE = 1 << 26
+# Any other error may pass, as a stale NFS handle does, and what is taken for damaged is deleted in time.
+_WRONG_KIND = (IsADirectoryError, NotADirectoryError)
 _FILES_AT_ONCE = 4
 
 
@@ -61,8 +63,10 @@ class Checkpoint(NamedTuple):
             raise
         except FileNotFoundError:
             raise Damaged(f"{FILE_NAME} is missing") from None
-        except (OSError, msgspec.DecodeError, RecursionError) as error:
+        except (*_WRONG_KIND, msgspec.DecodeError, RecursionError) as error:
             raise Damaged(f"{FILE_NAME}: {error}") from None
+        except OSError as error:
+            raise Unavailable(f"{folder}/{FILE_NAME}: {error.strerror}") from None
 
     @property
     def source(self) -> Source:
@@ -93,5 +97,7 @@ class Checkpoint(NamedTuple):
             raise
         except FileNotFoundError:
             raise Damaged(f"{file.name} is missing") from None
-        except OSError as error:
+        except _WRONG_KIND as error:
             raise Damaged(f"{file.name}: {error.strerror}") from None
+        except OSError as error:
+            raise Unavailable(f"{self.folder}/{file.name}: {error.strerror}") from None

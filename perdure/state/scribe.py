@@ -160,11 +160,12 @@ class Scribe:
         folder, manifest = checkpoint
         seconds = time.monotonic() - began
         if self._is_current():
-            with suppress(OSError, msgspec.DecodeError):  # the next checkpoint tidies again
+            with suppress(OSError, msgspec.DecodeError):
                 for name, id in self._checkpoints.lost_names(manifest.id).items():
                     self._emit(
                         Notice(f"the checkpoint {name} of step {id.step:,} is lost: a host did not write its part")
                     )
+            with suppress(OSError):  # the next checkpoint tidies again
                 self._checkpoints.tidy(manifest.id, self._retention, anchor)
         self._emit(CheckpointWritten(manifest.id.step, printable(str(folder)), manifest.names, manifest.size, seconds))
 
