@@ -49,6 +49,12 @@ def holds_unreduced_gradients(fsdp_group: Any) -> bool:
     )
 
 
+def unsharded_parameters(fsdp_group: Any) -> dict[torch.Tensor, torch.Tensor]:
+    """Those that autograd sees, by the sharded ones. They exist from the first forward pass on."""
+    records = fsdp_group.fsdp_params
+    return {r.sharded_param: r._unsharded_param for r in records if hasattr(r, "_unsharded_param")}
+
+
 def overlaps_with_ddp(zero_optimizer: Any) -> bool:
     return bool(zero_optimizer._overlap_with_ddp)
 

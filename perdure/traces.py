@@ -7,6 +7,8 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
+UNTRACKED = "the untracked "  # begins the key of a module that a variable of the script holds
+
 
 class Request(Struct, frozen=True):
     folder: str
@@ -35,6 +37,7 @@ class Header(Struct, frozen=True):
     generation: int
     init_time: float
     exact: bool
+    on_gpu: bool
     untracked: list[str]  # the script's variables that look as if they hold state
 
 

@@ -116,6 +116,46 @@ def test_a_scalers_overflow_a_mask_and_an_infinite_best_score_are_no_faults(fork
     assert 0 < steps_taken < 12
 
 
+def two_optimizers(job):
+    models, scaler = [nn.Linear(1, 1), nn.Linear(1, 1)], torch.amp.GradScaler("cpu")
+    optimizers = [torch.optim.SGD(model.parameters()) for model in models]
+    job.track(models=models, optimizers=optimizers, scaler=scaler)
+    for step in job.steps(range(4)):
+        for model, optimizer in zip(models, optimizers, strict=True):
+            optimizer.zero_grad()
+            job.backward(
+                scaler.scale(model(torch.ones(1)).sum() * (torch.inf if (step, model) == (2, models[1]) else 1))
+            )
+            scaler.step(optimizer)
+        scaler.update()
+    return scaler.get_scale()
+
+
+def test_an_overflow_that_a_scaler_skips_is_no_fault_beside_another_optimizers_step(forked):
+    assert forked.run(two_optimizers) == [2**15]
+
+
+def test_under_fsdp2_a_bad_gradient_is_pinned_on_the_rank_and_the_samples_that_gave_it(host):
+    host.write(
+        "rooted.py",
+        """
+        import torch, perdure
+        from torch.distributed.fsdp import fully_shard
+
+        job = perdure.init()
+        model = fully_shard(torch.nn.Linear(1, 4, bias=False))
+        optimizer = torch.optim.SGD(model.parameters())
+        job.track(model=model, optimizer=optimizer)
+        for x in job.steps(perdure.Loader(torch.ones(8, 1).index_fill(0, torch.tensor(7), 0), 4)):
+            optimizer.zero_grad()
+            job.backward(model(x).square().sqrt().mean())
+            optimizer.step()
+        """,
+    )
+    last_words = host.run("rooted.py", ranks=2, code=1).output.partition("second try too")[2]
+    assert "rank 1 had a non-finite gradient for model.weight" in last_words and "samples 6, 7" in last_words
+
+
 def damaged(job, kind, damage):
     """Rank 2's first weight is damaged in step 3. Returns what was found, and the step that it had resumed at."""
     model, optimizer, group = sharding.build(kind, job.world_size, job.device)

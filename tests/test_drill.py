@@ -53,6 +53,16 @@ def test_a_script_that_is_not_deterministic_is_told_from_one_that_does_not_resum
 
 
 @pytest.mark.soak
+def test_a_model_that_is_not_tracked_does_not_pass(host):
+    host.write(
+        "train.py",
+        SCRIPT.format(noise="random.seed(0) or random").replace("job.track(model=model, optimizer=optimizer)", ""),
+    )
+    output = drill(host, "--steps=4", "train.py", code=1)
+    assert re.search(r"does not resume exactly.* the untracked model", output)
+
+
+@pytest.mark.soak
 def test_an_exact_script_comes_through_resizes(host):
     output = drill(host, "--resize", "--steps=16", "--nproc-per-node=3", EXPERIMENT, "convnet", code=0, env=IMPORTS)
     assert re.findall(r"with (\d) rank", output) == ["2", "1", "3"]

@@ -39,7 +39,7 @@ def test_slow_starts_validations_and_compiles_are_not_hangs_but_a_stall_in_a_pha
     host.write(
         "patient.py",
         """
-        import subprocess, sys, time, torch, perdure
+        import concurrent.futures, subprocess, sys, time, torch, perdure
         from faults import point
 
         def work(seconds):
@@ -56,9 +56,14 @@ def test_slow_starts_validations_and_compiles_are_not_hangs_but_a_stall_in_a_pha
                     work(12)
                 with job.phase("upload", timeout=100, may_block=True):
                     time.sleep(3)
+                torch.distributed.barrier()
             if job.rank == 1 and job.step == 2:
                 compiler = "import time\\nuntil = time.time() + 3\\nwhile time.time() < until: pass"
                 subprocess.run([sys.executable, "-c", compiler])
+            if job.rank == 1 and job.step == 1:
+                with job.phase("scoring"):
+                    torch.distributed.barrier()
+                    concurrent.futures.ThreadPoolExecutor().submit(work, 3).result()
             if job.step == 3:
                 with job.phase("validation", timeout=100):
                     point("stall", job.step)
@@ -158,3 +163,8 @@ def bad_phases(job):
 
 def test_a_phase_that_could_not_be_watched_is_refused(forked):
     forked.run(bad_phases)
+
+
+def test_a_rank_that_is_past_its_phases_deadline_because_it_waits_is_not_the_culprit():
+    waiting = Sighting(0, '  File "/x/torch/distributed/distributed_c10d.py", line 1 in all_reduce\n', overdue=True)
+    assert blame([Hang("overdue", [waiting, Sighting(1, '  File "train.py", line 9 in validate\n')])]).rank == 1

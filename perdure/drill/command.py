@@ -58,6 +58,8 @@ def _drill(scratch: Path, rehearse: Callable[..., Rehearsal], seed: int, resize:
         return _fail("the script made no step in job.steps, so it has nothing to resume from")
     sizes: list[int] = []
     if resize:
+        if clean.ranks == 1 and traces[0].header.on_gpu:
+            raise UsageError("on GPUs --resize only goes down from --nproc-per-node, so that must be 2 or more")
         planted, sizes = schedule.resizes(places, clean.ranks, seed)
         if not sizes:
             return _fail("the script made only one step, so it cannot change size between two")

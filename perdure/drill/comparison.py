@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from perdure.traces import Place, Record, Trace
+from perdure.traces import UNTRACKED, Place, Record, Trace
 
 _SHOWN = 6
 
@@ -95,7 +95,9 @@ def _compare(expected: Record | None, got: Record, known: Difference | None) -> 
         difference.path = True
         return None if got.place.boundary == "exit" else difference  # a stop between two loops
     ours, theirs = (dict(zip(record.keys or (), record.digests, strict=True)) for record in (expected, got))
-    state = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+    # A resumed script may not have set a variable yet.
+    keys = [key for key in ours | theirs if not key.startswith(UNTRACKED) or (key in ours and key in theirs)]
+    state = [key for key in keys if ours.get(key) != theirs.get(key)]
     # A resumed script does not log again what it logged on its way to the place where it resumed.
     logged = {n: (value, got.logged[n]) for n, value in expected.logged.items() if got.logged.get(n, value) != value}
     batch = None not in (expected.batch, got.batch) and expected.batch != got.batch

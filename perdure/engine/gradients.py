@@ -19,12 +19,24 @@ class Gradients:
         self.optimizer_stepped = False  # in the current step of the loop
         self.applied = False  # and surely so: a fused optimizer is called even when its grad scaler has overflowed
         self.optimizer_steps = 0  # in this process
+        self._applied_by: set[int] = set()
         self._optimizers: list[Optimizer] = []
         self._fsdp_groups: list[Any] = []
         self._consumed: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}  # by the parameter's id
         register_optimizer_step_post_hook(self._note_step)
 
+    @property
+    def applied_by_all(self) -> bool:
+        return all(id(optimizer.target) in self._applied_by for optimizer in self._optimizers)
+
+    def stand_ins(self) -> dict[torch.Tensor, torch.Tensor]:
+        """The tensors that get a rank's own gradients in place of FSDP2's parameters."""
+        return {
+            p: whole for group in self._fsdp_groups for p, whole in torch_private.unsharded_parameters(group).items()
+        }
+
     def begin_step(self) -> None:
+        self._applied_by.clear()
         self.optimizer_stepped = self.applied = False
 
     def watch(self, optimizer: Optimizer) -> None:
@@ -91,6 +103,8 @@ class Gradients:
         self.applied |= getattr(optimizer, "found_inf", None) is None
         if not torch.compiler.is_compiling():
             self.optimizer_steps += 1
+            if getattr(optimizer, "found_inf", None) is None:
+                self._applied_by.add(id(optimizer))
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
                     self._consume(parameter)

@@ -39,6 +39,7 @@ class _Loss:
     value: torch.Tensor  # on the CPU, once `arrived` has passed
     arrived: Any = None
     applied: bool | None = None  # by an optimizer in its step; None until that has ended
+    by_all: bool = False  # or else it may be the loss of one that a grad scaler skipped
 
 
 class Numbers:
@@ -53,7 +54,7 @@ class Numbers:
         self._losses: deque[_Loss] = deque()
         self._suspect: Evidence | None = None
         self._window_closed = False  # an optimizer has used the gradients that the suspect is among
-        self._hooks: list[Any] = []
+        self._hooks: dict[torch.Tensor, Any] = {}
 
     @property
     def _strict(self) -> bool:
@@ -66,15 +67,16 @@ class Numbers:
         self._step, self._samples = step, samples
         if self._on:
             self._tracked.learned.vet()
-        if self._strict and not self._hooks:  # these see a rank's own gradients, before DDP has averaged them
-            learning = [weight for weight in self._guarded() if weight.tensor.requires_grad]
-            self._hooks = [weight.tensor.register_hook(partial(self._see_gradient, weight.name)) for weight in learning]
+        if self._strict:
+            self._hook_gradients()
         while self._hooks and not self._strict:
-            self._hooks.pop().remove()
+            self._hooks.popitem()[1].remove()
 
     def see_loss(self, value: torch.Tensor) -> None:
         if not self._on or value.numel() != 1:
             return
+        if self._strict:
+            self._hook_gradients()  # FSDP2 may only now have made its stand-ins
         if value.is_cpu or self._strict:
             self._losses.append(_Loss(self._step, value.to("cpu", copy=True)))
         else:  # it is read at a later boundary, by when it has arrived
@@ -83,9 +85,10 @@ class Numbers:
 
     def evidence(self, final: bool) -> Evidence | None:
         """Call this at each boundary. Unless it is `final`, it does not wait for the accelerator."""
-        applied = self._tracked.gradients.applied
+        gradients = self._tracked.gradients
         for loss in self._losses:
-            loss.applied = applied if loss.applied is None else loss.applied
+            if loss.applied is None:
+                loss.applied, loss.by_all = gradients.applied, gradients.applied_by_all
         while self._losses and (final or not self._losses[0].arrived or self._losses[0].arrived.query()):
             if self._is_fault(self._losses.popleft()):
                 return self._suspect
@@ -114,7 +117,14 @@ class Numbers:
             return False
         if not self._suspect or self._suspect.step == loss.step:
             self._suspect = self._evidence(Kind.LOSS, loss.step, f"had a loss of {float(loss.value)}")
-        return bool(loss.applied)
+        return bool(loss.applied) and (loss.by_all or self.audit() is not None)
+
+    def _hook_gradients(self) -> None:
+        """To see a rank's own, before they are averaged."""
+        stand_ins = self._tracked.gradients.stand_ins()
+        for name, tensor, _ in self._guarded():
+            if (seen := stand_ins.get(tensor, tensor)).requires_grad and seen not in self._hooks:
+                self._hooks[seen] = seen.register_hook(partial(self._see_gradient, name))
 
     def _see_gradient(self, name: str, gradient: torch.Tensor | None) -> None:
         if not self._suspect and gradient is not None and not is_finite(gradient):

@@ -60,7 +60,8 @@ class Tracer:
     def record(self, boundary: str) -> None:
         now, position, lines = time.time(), self._tracked.position, list[msgspec.Struct]()
         if self._keys is None:
-            lines.append(traces.Header(*self._identity, self._tracked.exact, sorted(set(self._untracked()))))
+            untracked = sorted({f"{name} ({type(value).__name__})" for name, value in self._untracked()})
+            lines.append(traces.Header(*self._identity, self._tracked.exact, torch.cuda.is_initialized(), untracked))
         digests = dict(self._digests()) if boundary != "exit" else {}
         epoch = position.loops[position.loop].epoch if position.loop else 0
         place, keys = traces.Place(position.step, boundary, position.loop or "", epoch), list(digests)
@@ -81,8 +82,12 @@ class Tracer:
                 tree = _sorted(encoder.encode(value, key))
                 tensors = sorted((name, hashed(tensor)) for name, tensor in encoder.tensors.items())
                 yield printable(key), xxhash.xxh32_intdigest(json.dumps([tree, tensors]).encode())
+        for name, module in self._untracked():
+            if isinstance(module, torch.nn.Module):
+                plain = [p for p in module.parameters() if type(p) is torch.nn.Parameter and not p.is_meta]
+                yield traces.UNTRACKED + name, xxhash.xxh32_intdigest(repr([*map(hashed, plain)]).encode())
 
-    def _untracked(self) -> Iterator[str]:
+    def _untracked(self) -> Iterator[tuple[str, Any]]:
         known = self._tracked.target_ids()
         frame = inspect.currentframe()
         while frame:
@@ -93,7 +98,7 @@ class Tracer:
                 else:
                     missing = isinstance(value, _STATEFUL) and id(value) not in known
                 if missing:
-                    yield f"{name} ({type(value).__name__})"
+                    yield name, value
             frame = frame.f_back
 
 

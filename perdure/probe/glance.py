@@ -1,6 +1,7 @@
 """What one look at the main thread's stack shows."""
 
 import os
+import threading
 from contextlib import suppress
 from functools import cache
 from types import FrameType
@@ -26,6 +27,7 @@ class Glance(NamedTuple):
     stage: Stage
     new_forward: bool = False  # a pass through the model that no earlier glance has seen
     same_wait: bool = False  # for the very batch that an earlier glance saw it wait for
+    awaits_thread: bool = False
 
 
 class Onlooker:
@@ -46,6 +48,7 @@ class Onlooker:
             "waiting" if self._waits_for_ranks(innermost) else stage,
             new_forward=stage == "forward" and not _seen_before(outermost),
             same_wait=_seen_before(waiting_for_batch),  # a loader wakes every few seconds while it waits
+            awaits_thread=stage != "data" and innermost.f_code.co_filename == threading.__file__,
         )
 
     def _waits_for_ranks(self, innermost: FrameType) -> bool:

@@ -37,6 +37,7 @@ from perdure.protocol import (
 from perdure.variables import ADDRESS_VARIABLE
 
 _GLANCE = 0.05  # seconds apart, on average
+_BUSY = 0.2  # of a core
 
 _probes: dict[int, "Probe"] = {}  # by process, since a forked child has its parent's and not its thread
 
@@ -126,7 +127,7 @@ class Probe:
         main, dice = threading.main_thread(), random.Random()
         tripwire, onlooker, timesheet = Tripwire(), Onlooker(), Timesheet()
         last_glance = last_pulse = time.monotonic()
-        steps_told, advanced = 0, False
+        steps_told, advanced, cpu = 0, False, time.process_time()
         # At uneven times, or it could fall into step with the loop.
         while not running.acquire(timeout=dice.uniform(0, 2 * _GLANCE) if self._steps else PULSE):
             if not (frame := sys._current_frames().get(main.ident or 0)):
@@ -139,7 +140,9 @@ class Probe:
             advanced |= glance.new_forward or not timed or steps != steps_told
             last_glance = now
             if now - last_pulse >= PULSE:
-                moved = (tripwire.tripped() and not glance.same_wait) or steps != steps_told
+                last_cpu, cpu = cpu, time.process_time()
+                thread_works = glance.awaits_thread and cpu - last_cpu >= _BUSY * (now - last_pulse)
+                moved = (tripwire.tripped() and not glance.same_wait) or steps != steps_told or thread_works
                 collectives = {} if moved and advanced else torch_private.collectives_begun()
                 self._send(Pulse(moved, advanced, collectives, timesheet.take_window(), self.load))
                 last_pulse, steps_told, advanced = now, steps, False

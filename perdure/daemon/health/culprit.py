@@ -48,7 +48,7 @@ def blame(hangs: Sequence[Hang]) -> Failure:
         """On a GPU any line can be where a rank waits, so the counts say more than the stacks."""
         ahead = any(count > min(counts[group]) for group, count in sighting.collectives.items())
         frozen = bool(sighting.condition) and (sighting.condition == "is stopped" or not waits(sighting))
-        return frozen, sighting.overdue, not ahead, not waits(sighting), -stacks[sighting.stack], -sighting.rank
+        return frozen, not ahead, not waits(sighting), sighting.overdue, -stacks[sighting.stack], -sighting.rank
 
     culprit = max(sightings, key=suspicion)
     details = [next(filter(None, (hang.alarm for hang in hangs)), "the job is hung")]
