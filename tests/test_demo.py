@@ -1,9 +1,12 @@
 import re
 import sys
 
+import pytest
+
 from tests.support.launch import TESTS
 
 
+@pytest.mark.soak
 def test_the_demo_learns_the_digits_through_its_kills(host):
     output = host.launch(sys.executable, TESTS.parent / "examples/digits/demo.py").finish().output
     assert output.count("from memory in") == 4

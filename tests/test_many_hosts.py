@@ -53,6 +53,7 @@ def test_a_lost_hosts_replacement_gives_a_clean_runs_bits_and_reads_no_storage(c
     assert re.search(r"resumed at step \d+ from peers", replacement.output)
 
 
+@pytest.mark.soak
 def test_a_spare_takes_over_and_every_host_tells_of_each_failure_alike(cluster, clean_digests):
     cluster.host.write("hold", "")
     faults = [
@@ -76,6 +77,7 @@ def test_a_spare_takes_over_and_every_host_tells_of_each_failure_alike(cluster, 
     assert {event["tier"] for event in cluster.events("Resumed")} == {"memory", "peers"}
 
 
+@pytest.mark.soak
 def test_newcomers_that_do_not_fit_stay_out_and_a_host_lost_just_after_a_join_costs_nothing(cluster):
     first, second = cluster.wait_for_training(cluster.start_many(2, "1:3", "--rdzv-id=job"))
     generation = first.progress()["generation"]
@@ -154,6 +156,7 @@ def test_after_every_host_is_lost_at_once_or_stopped_the_job_goes_on_from_storag
     assert cluster.steps_redone() == redone
 
 
+@pytest.mark.soak
 def test_training_goes_on_through_a_leader_change_and_an_outage_of_etcd(host, etcd):
     cluster = Cluster(host, etcd(members=3))
     runs = cluster.wait_for_training(cluster.start_many(2, "2", "--rdzv-backend=etcd"))

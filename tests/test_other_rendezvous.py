@@ -40,6 +40,7 @@ def test_static_keeps_node_ranks_and_waits_with_its_state_saved_for_node_0_to_co
     assert re.search(r"resumed at step \d+ from peers", again.output)
 
 
+@pytest.mark.soak
 def test_plain_torchrun_forms_grows_and_shrinks_through_etcd_v3(cluster):
     script = cluster.host.write(
         "plain.py",

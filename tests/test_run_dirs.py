@@ -77,6 +77,7 @@ def test_a_run_directory_from_the_future_is_refused(project):
         RunDir(Path("run"), launch())
 
 
+@pytest.mark.soak
 def test_each_refusal_is_one_line_and_exit_2_and_changes_nothing(host):
     def refusal(*words, **options):
         lines = host.run(*words, ranks=2, code=2, **options).output.splitlines()

@@ -36,6 +36,7 @@ def test_each_kind_resumes_exactly(forked, kind, ranks):
     forked.assert_exact(train_to_the_end, only=[("step", 2)], kind=kind, ranks=ranks)
 
 
+@pytest.mark.soak
 def test_the_gathered_state_is_equal_through_every_change_of_size_and_kind(forked):
     launches = [("fsdp", 4), ("fsdp", 3), ("fsdp", 5), ("ddp", 2), ("zero", 3), ("zero", 2), ("fsdp+tp", 4)]
     saved = False
