@@ -19,9 +19,9 @@ _WHERE = {
 
 
 def choose(places: Sequence[Place], ranks: int, seed: int) -> list[Fault]:
-    """`places` are one rank's, in order. A step is known by the number of steps before it."""
+    """`places` are one rank's, in order."""
     dice = random.Random(seed)
-    steps = [place.step - 1 for place in places if place.boundary == "step"]
+    steps = _steps(places)
     if not steps:
         return []
     epoch_ends = [place.step for place in places if place.boundary == "epoch"]
@@ -49,7 +49,7 @@ def choose(places: Sequence[Place], ranks: int, seed: int) -> list[Fault]:
 def resizes(places: Sequence[Place], ranks: int, seed: int) -> tuple[list[Fault], list[int]]:
     """Stops and a kill, and the number of ranks after each stop. There may be no device for more than `ranks`."""
     dice = random.Random(seed)
-    steps = [place.step - 1 for place in places if place.boundary == "step"]
+    steps = _steps(places)
     sizes = [*dict.fromkeys([ranks - 1, 1, ranks] if ranks > 1 else [2, 3, 1])][: max(0, len(steps) - 1)]
     stops = sorted(dice.sample(steps[:-1], len(sizes)))
     kills = [Fault("after step", stops[0] + 1, 0, "kill")] if stops else []
@@ -62,3 +62,8 @@ def describe(faults: Sequence[Fault], sizes: Sequence[int]) -> Iterator[str]:
     for fault in faults:
         text = f"{_WHAT[fault.do]} {_WHERE[fault.at]}".format(rank=fault.rank, step=fault.step)
         yield f"{text}, with {plural(next(later_sizes), 'rank')}" if sizes and fault.do == "preempt" else text
+
+
+def _steps(places: Sequence[Place]) -> list[int]:
+    """A step is known by the number of steps before it."""
+    return [place.step - 1 for place in places if place.boundary == "step"]

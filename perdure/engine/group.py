@@ -36,13 +36,6 @@ class Group:
             dist.all_reduce(tensor, dist.ReduceOp.MAX, self._control)
         return tensor.tolist()
 
-    def first(self, number: float) -> float:
-        """Rank 0's."""
-        tensor = torch.tensor(number, dtype=torch.float64, device="cpu")
-        if self._control:
-            dist.broadcast(tensor, 0, self._control)
-        return float(tensor)
-
     def barrier(self) -> None:
         self.maximum([0])
 

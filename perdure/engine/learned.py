@@ -21,17 +21,24 @@ class Learned:
         self._vetted = 0  # of the objects
         self._began_finite: dict[int, bool] = {}  # by the parameter's id
 
-    def __iter__(self) -> Iterator[Weight]:
+    def optimizers(self) -> list[adapters.Optimizer]:
+        return [adapter for adapter in self._objects.values() if isinstance(adapter, adapters.Optimizer)]
+
+    def names(self) -> dict[torch.Tensor, str]:
+        """Of every parameter, in an order that is the same on all ranks."""
         names: dict[torch.Tensor, str] = {}
-        optimizers = [adapter for adapter in self._objects.values() if isinstance(adapter, adapters.Optimizer)]
         for module in self._objects.values():
             for key, parameter in module.parameters if isinstance(module, adapters.Module) else ():
                 names.setdefault(parameter, f"{module.name}.{key}")
-        for optimizer in optimizers:
+        for optimizer in self.optimizers():
             for index, parameter in enumerate(optimizer.parameters()):
                 names.setdefault(parameter, f"{optimizer.name}'s parameter {index}")
+        return names
+
+    def __iter__(self) -> Iterator[Weight]:
+        names = self.names()
         yield from (Weight(name, p, p) for p, name in names.items() if not torch.nn.parameter.is_lazy(p))
-        for optimizer in optimizers:
+        for optimizer in self.optimizers():
             for parameter in optimizer.parameters():
                 for key, value in optimizer.live_state.get(parameter, {}).items():
                     if torch.is_tensor(value):

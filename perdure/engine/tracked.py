@@ -189,7 +189,7 @@ class Tracked:
 
     def optimized_ids(self) -> set[int]:
         """The accelerator's tensors that nothing but an optimizer's step should change."""
-        optimizers = [adapter for adapter in self.objects.values() if isinstance(adapter, adapters.Optimizer)]
+        optimizers = self.learned.optimizers()
         tensors = [parameter for optimizer in optimizers for parameter in optimizer.parameters()]
         tensors += [
             value for optimizer in optimizers for state in optimizer.live_state.values() for value in state.values()

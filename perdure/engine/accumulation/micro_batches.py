@@ -29,7 +29,7 @@ class MicroBatches:
         self._rest = rest
         self._passes: list[Pass] = []
         self._open: weakref.ref[Generator[Any]] | None = None
-        self._turn: int | None = None
+        self._turn = 0
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -42,7 +42,7 @@ class MicroBatches:
     @property
     def padding(self) -> bool:
         """Whether the micro-batch last given is a repeat of weight zero, which metrics should leave out."""
-        return self._numbers[self._turn or 0] is None
+        return self._numbers[self._turn] is None
 
     @property
     def loss(self) -> torch.Tensor:

@@ -109,7 +109,7 @@ class Pass:
             known += [0.0] * (self._index + 1 - len(known))
             self._guess = known[self._index] * self._cut.samples
             if not self._guess:  # rank 0 always has the first micro-batch
-                first = setting.group.first(float(weight) if setting.group.rank == 0 else 0.0)
+                first = setting.group.gather(float(weight))[0]
                 self._guess = (first or 1.0) * self._cut.micro_batches
 
     def _set_gradients_aside(self) -> None:

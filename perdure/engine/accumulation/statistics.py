@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from perdure import torch_private
+from perdure.engine.accumulation.tree import unflattened
 
 _KEYS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -24,12 +25,9 @@ class Statistics:
 
     def __init__(self, buffers: list[torch.Tensor], device: torch.device) -> None:
         self._buffers = buffers
-        sizes = [buffer.numel() for buffer in buffers]
-        self.start, self._now = torch.empty(2, sum(sizes), dtype=torch.float64, device=device)
-        self._start_views, self._now_views = (
-            [piece.view(buffer.shape) for piece, buffer in zip(flat.split(sizes), buffers, strict=True)]
-            for flat in (self.start, self._now)
-        )
+        elements = sum(buffer.numel() for buffer in buffers)
+        self.start, self._now = torch.empty(2, elements, dtype=torch.float64, device=device)
+        self._start_views, self._now_views = unflattened(self.start, buffers), unflattened(self._now, buffers)
         torch_private.copy_all(self._start_views, buffers)
 
     def take_change(self, share: float) -> torch.Tensor | None:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 
 from perdure.engine import adapters
@@ -17,19 +16,13 @@ class Survey:
         self.objects = list(tracked.objects.values())
         self.wrappers = tracked.wrappers.alive()
         self.roots = [adapter for adapter in self.objects if isinstance(adapter, adapters.Module)]
-        self._optimizers = [adapter for adapter in self.objects if isinstance(adapter, adapters.Optimizer)]
+        self._optimizers = tracked.learned.optimizers()
+        self.names = tracked.learned.names()
+        self.optimized = {parameter for optimizer in self._optimizers for parameter in optimizer.parameters()}
         self.modules: dict[nn.Module, str] = {}
-        self.names: dict[torch.Tensor, str] = {}  # of the tracked parameters
-        self.optimized: set[torch.Tensor] = set()
         for root in self.roots:
             for path, module in root.modules:
                 self.modules.setdefault(module, f"{root.name}.{path}".rstrip("."))
-            for key, parameter in root.parameters:
-                self.names.setdefault(parameter, f"{root.name}.{key}")
-        for optimizer in self._optimizers:
-            for index, parameter in enumerate(optimizer.parameters()):
-                self.names.setdefault(parameter, f"{optimizer.name}'s parameter {index}")
-                self.optimized.add(parameter)
 
         wrapped = {parameter: None for wrapper in self.wrappers for parameter in wrapper.parameters()}
         self.parameters = list(dict.fromkeys([*self.names, *wrapped]))

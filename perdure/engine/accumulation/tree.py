@@ -61,7 +61,7 @@ class Tree:
             # Each gets memory of its own, as with one rank: on a GPU, the order of a norm's sum goes by alignment.
             spare = [mine[0][index] if mine else None for index in bucket]
             outputs = [torch.empty_like(m) if s is None else s for m, s in zip(models, spare, strict=True)]
-            torch_private.copy_all(outputs, _unflattened(summed, models))
+            torch_private.copy_all(outputs, unflattened(summed, models))
             for index, output in zip(bucket, outputs, strict=True):
                 totals[index] = output
         return totals
@@ -75,7 +75,7 @@ class Tree:
         slices: dict[range, Terms] = {}
         for turn in range(max(map(len, self._nodes_by_rank))):
             if sends := turn < len(mine):
-                _flatten(mine[turn], _unflattened(flat, like))
+                _flatten(mine[turn], unflattened(flat, like))
             arriving = [nodes[turn] for nodes in self._nodes_by_rank if turn < len(nodes)]
             arrived = flat.new_empty(len(arriving), width)
             sizes = [width * (turn < len(nodes)) for nodes in self._nodes_by_rank]
@@ -108,7 +108,7 @@ def _buckets(like: Sequence[torch.Tensor], indices: Sequence[int]) -> Iterator[l
         yield bucket
 
 
-def _unflattened(flat: torch.Tensor, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def unflattened(flat: torch.Tensor, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     sizes = [tensor.numel() for tensor in like]
     return [piece.view(tensor.shape) for piece, tensor in zip(flat[: sum(sizes)].split(sizes), like, strict=True)]
 
