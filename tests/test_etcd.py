@@ -9,6 +9,8 @@ from contextlib import AsyncExitStack
 import pytest
 from pyetcd import etcdrpc
 
+from perdure.daemon.rendezvous.board import Unreachable
+from perdure.daemon.rendezvous.etcd_client import EtcdClient
 from perdure.daemon.rendezvous.records import Plan
 from perdure.errors import UsageError
 from tests.support.etcd import Certificates, free_port
@@ -194,3 +196,17 @@ def test_importing_torchelastic_does_not_import_grpc_for_the_plugin(host):
 def test_bad_settings_are_named(options, message):
     with pytest.raises(UsageError, match=message):
         settings(**{"endpoint": "127.0.0.1:1"} | options)
+
+
+def test_a_call_that_is_in_flight_when_its_session_ends_fails_and_does_not_cancel_its_caller():
+    async def scenario(port):
+        its_settings = settings(f"127.0.0.1:{port}", ttl=60)
+        client = EtcdClient(its_settings.endpoints[0], its_settings)
+        revoking = asyncio.create_task(client.revoke(1))
+        await asyncio.sleep(0)
+        await client.close()
+        with pytest.raises(Unreachable, match="was closed"):
+            await revoking
+
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        asyncio.run(scenario(mute.getsockname()[1]))

@@ -38,6 +38,7 @@ class EtcdBoard(RemoteBoard):
         return False
 
     async def close(self) -> None:
+        self._closed = True  # losing the lease may end the session, and a new one would take a new lease
         with suppress(Unreachable, UsageError):
             if self.connected:
                 await self._client.revoke(self._lease)

@@ -122,6 +122,11 @@ class EtcdClient:
             yield
         except grpc.aio.AioRpcError as error:
             raise self._explain(error.code(), error.details() or "") from None
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            # Closing the channel cancels the calls in flight, and nobody meant to cancel the tasks that made them.
+            raise Unreachable(f"the connection to etcd at {self._endpoint} was closed") from None
 
     def _explain(self, code: grpc.StatusCode, details: str) -> Exception:
         etcd, settings = f"etcd at {self._endpoint}", self._settings
