@@ -110,3 +110,15 @@ def test_the_script_resumes_exactly_under_python_and_stops_gracefully(host):
     host.launch(sys.executable, CLASSIFIER, env=env).finish()
     assert host.steps() == list(range(21))
     assert host.digests() == clean
+
+
+def test_a_line_that_one_rank_has_begun_is_not_torn_by_another(host):
+    script = """
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        print("rank", dist.get_rank(), end=" ")
+        dist.barrier()
+        print("is whole")
+    """
+    host.write("lines.py", script)
+    assert {"rank 0 is whole", "rank 1 is whole"} <= set(host.run("lines.py", ranks=2).output.splitlines())

@@ -3,6 +3,7 @@
 import _thread
 import atexit
 import faulthandler
+import io
 import itertools
 import os
 import random
@@ -98,6 +99,7 @@ class Probe:
         if os.getsid(0) == self._pid:  # the worker itself. It may well survive an error in a process that it started
             last_words.install()
         last_words.report_debuggers()
+        _keep_lines_whole()
         stacks = os.memfd_create("perdure-stacks")
         faulthandler.register(STACK_SIGNAL, stacks)  # in C, so it needs neither the GIL nor the main thread
         self._channel.send(Attached(), [stacks])
@@ -168,6 +170,12 @@ class Probe:
         if self._channel and os.getpid() == self._pid:
             with suppress(OSError):  # the script has closed descriptors that were not its own
                 self._channel.send(message)
+
+
+def _keep_lines_whole() -> None:
+    """Under `python -u` a print is one write for each of its pieces, and those of other ranks land in between."""
+    if isinstance(stream := sys.__stdout__, io.TextIOWrapper) and not stream.closed:
+        stream.reconfigure(write_through=False, line_buffering=True)
 
 
 def _steps_before(optimizer: torch.optim.Optimizer) -> int:
