@@ -34,6 +34,7 @@ class SavedState:
         for number in (self._rank, *range(source.world_size, source.world_size + source.slices)):
             index_file(self._open(number), self._tensors)
         self._trees = _trees(self._tensors)
+        self._merged: set[str] = set()
         self._others_trees: list[dict[str, Any]] | None = None
 
     def __iter__(self) -> Iterator[str]:
@@ -64,15 +65,19 @@ class SavedState:
 
     def _tree(self, key: str, all_partitions: bool) -> Any:
         """What each rank has a part of, such as ZeRO's state, is put together here."""
-        tree = self._trees[key]
-        if all_partitions and (ours := partitions(tree)):
+        if all_partitions and self.source.world_size > 1 and key not in self._merged:
+            self._merged.add(key)
+            self._merge_partitions(key)
+        return self._trees[key]
+
+    def _merge_partitions(self, key: str) -> None:
+        if ours := partitions(self._trees[key]):
             if self._others_trees is None:
                 self._others_trees = [self._trees_of(rank) for rank in self._other_ranks()]
             for trees in self._others_trees:
                 for merged, theirs in zip(ours, partitions(trees[key]), strict=True):
                     known = {str(name) for name, _ in merged}
                     merged += [pair for pair in theirs if str(pair[0]) not in known]
-        return tree
 
     def _trees_of(self, rank: int) -> dict[str, Any]:
         tensors: dict[str, StoredTensor] = {}

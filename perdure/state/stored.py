@@ -1,5 +1,6 @@
 """Tensors that lie in pieces in files, and reading just the part of one that a rank needs."""
 
+import ctypes
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +12,7 @@ import torch
 from perdure.errors import UsageError
 from perdure.state.header import read_header
 from perdure.state.ranges import Readable
-from perdure.state.shards import is_dtensor, local_part
+from perdure.state.shards import PLAIN, is_dtensor, local_part
 
 _STAGING_LIMIT = 1 << 28
 
@@ -83,6 +84,7 @@ class Reading:
 
     def __init__(self) -> None:
         self._requests: defaultdict[Readable, list[tuple[int, memoryview]]] = defaultdict(list)
+        self._buffers: list[torch.Tensor] = []  # the requests point into these
         self._staged: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._staged_size = 0
 
@@ -95,6 +97,8 @@ class Reading:
 
     def fill(self, destination: torch.Tensor, stored: StoredTensor, box: Box | None = None) -> torch.Tensor:
         """Returns `destination`, which has its local part of `stored`, or `box`, by the end of the `with` block."""
+        if box is None and (whole := stored.pieces.get(stored.box)) and self._takes_whole(destination, stored, whole):
+            return destination
         local, place = local_part(destination)
         if local.is_meta or not local.numel() or (is_dtensor(destination) and not place):
             return destination
@@ -109,17 +113,29 @@ class Reading:
             self._flush()
         return destination
 
+    def _takes_whole(self, target: torch.Tensor, stored: StoredTensor, piece: Piece) -> bool:
+        """A short cut for the usual case: with small tensors the arithmetic of boxes costs more than the copy."""
+        if not isinstance(piece, InFile) or not _fits(target, stored.shape, stored.dtype):
+            return False
+        self._read_into(target, piece.file, piece.position)
+        return True
+
     def _request(self, target: torch.Tensor, piece: InFile, box: Box, wanted: Box, dtype: torch.dtype) -> None:
         """Whole rows are read, for that is one range."""
         rows = wanted.sizes[:1] + box.sizes[1:]
         position = piece.position + sum(wanted.offsets[:1]) * math.prod(box.sizes[1:]) * dtype.itemsize
         buffer = target
-        if not (target.is_cpu and target.shape == rows and target.dtype == dtype and target.is_contiguous()):
+        if not _fits(target, rows, dtype):
             buffer = torch.empty(rows, dtype=dtype, device="cpu")
             self._staged.append((target, Box((0, *wanted.offsets[1:])[: len(rows)], wanted.sizes).of(buffer)))
             self._staged_size += buffer.nbytes
-        raw = buffer.as_strided((buffer.numel(),), (1,)).view(torch.uint8)
-        self._requests[piece.file].append((position, raw.numpy().data))
+        self._read_into(buffer, piece.file, position)
+
+    def _read_into(self, tensor: torch.Tensor, file: Readable, position: int) -> None:
+        if size := tensor.nbytes:
+            self._buffers.append(tensor)
+            memory = (ctypes.c_ubyte * size).from_address(tensor.data_ptr())
+            self._requests[file].append((position, memoryview(memory).cast("B")))
 
     def _flush(self) -> None:
         for file, requests in self._requests.items():
@@ -127,7 +143,13 @@ class Reading:
         for target, source in self._staged:
             target.copy_(source)
         self._requests.clear()
-        self._staged, self._staged_size = [], 0
+        self._buffers, self._staged, self._staged_size = [], [], 0
+
+
+def _fits(target: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
+    """Whether stored bytes can go straight into its memory."""
+    alike = type(target) in PLAIN and target.is_cpu and target.shape == shape and target.dtype == dtype
+    return alike and target.is_contiguous() and not (target.is_conj() or target.is_neg())
 
 
 def _overlaps(stored: StoredTensor, wanted: Box) -> Sequence[tuple[Box, Box, Box]]:

@@ -152,7 +152,7 @@ def partitions(tree: Any) -> list[list[Any]]:
     if type(tree) is dict and _PARTITION in tree:
         return [tree[_PARTITION]]
     branches = tree if type(tree) is list else tree.values() if type(tree) is dict else ()
-    return [found for branch in branches for found in partitions(branch)]
+    return [found for branch in branches if type(branch) not in _PLAIN for found in partitions(branch)]
 
 
 def decode(tree: Any, read: Callable[[str, bool], Any], read_now: Callable[[str, bool], torch.Tensor]) -> Any:
