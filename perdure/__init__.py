@@ -4,23 +4,51 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from perdure.engine.frameworks.hugging_face import HuggingFaceCallback as HuggingFaceCallback
+    from perdure.engine.frameworks.lightning import LightningCallback
     from perdure.engine.job import Job, init
     from perdure.engine.loader import Loader
+    from perdure.engine.logs.logger import Logger
+    from perdure.engine.logs.tensorboard import TensorBoard
+    from perdure.engine.logs.wandb import WandB
     from perdure.engine.stream import Stream
     from perdure.engine.tracked import PerRank
+    from perdure.engine.trainer import Trainer, Validation
     from perdure.errors import Fatal
     from perdure.state.dcp import CheckpointReader
 
-__all__ = ["CheckpointReader", "Fatal", "Job", "Loader", "PerRank", "Stream", "init"]
+# Not HuggingFaceCallback, for `import *` would then need transformers.
+__all__ = [
+    "CheckpointReader",
+    "Fatal",
+    "Job",
+    "LightningCallback",
+    "Loader",
+    "Logger",
+    "PerRank",
+    "Stream",
+    "TensorBoard",
+    "Trainer",
+    "Validation",
+    "WandB",
+    "init",
+]
 
 # Importing perdure must not import torch: the command and the fork server both start without it.
 _MODULES = {
     "CheckpointReader": "state.dcp",
     "Fatal": "errors",
+    "HuggingFaceCallback": "engine.frameworks.hugging_face",
     "Job": "engine.job",
+    "LightningCallback": "engine.frameworks.lightning",
     "Loader": "engine.loader",
+    "Logger": "engine.logs.logger",
     "PerRank": "engine.tracked",
     "Stream": "engine.stream",
+    "TensorBoard": "engine.logs.tensorboard",
+    "Trainer": "engine.trainer",
+    "Validation": "engine.trainer",
+    "WandB": "engine.logs.wandb",
     "init": "engine.job",
 }
 

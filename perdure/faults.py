@@ -58,6 +58,7 @@ def _preempt() -> None:
 
 ACTIONS: dict[str, Callable[[], object]] = {
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "raise": _raise,
     "preempt": _preempt,
 }

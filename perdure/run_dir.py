@@ -178,7 +178,8 @@ class RunDir:
         aside = self.path / "replaced" / label
         old = [entry for entry in self.path.iterdir() if entry.name not in ("lock", "replaced")]
         if Path.cwd().is_relative_to(self.path.resolve()):  # the script and its data live here too
-            ours = ("run.json", "checkpoints", "events.jsonl", "events", "logs")
+            ours: tuple[str, ...] = ("run.json", "checkpoints", "events.jsonl", "events", "logs", "launches")
+            ours += ("metrics.jsonl", "tensorboard", "wandb")
             old = [entry for entry in old if entry.name in ours]
         aside.mkdir(parents=True)
         for entry in old:

@@ -1,13 +1,14 @@
 """Every use of torch's private names. When a new torch breaks perdure, look here first."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves, tree_map
 
 
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], non_blocking: bool = False) -> None:
@@ -121,6 +122,21 @@ def _set_gradients(parameters: Sequence[torch.Tensor], gradients: Sequence[torch
 
 def parameters_ddp_ignores(ddp: DistributedDataParallel) -> list[nn.Parameter]:
     return [p for name, p in ddp.module.named_parameters() if name in ddp.parameters_to_ignore]
+
+
+def broadcast_buffers(ddp: DistributedDataParallel) -> None:
+    """Do now what its next forward pass would begin with. Collective."""
+    if ddp.will_sync_module_buffers():
+        ddp._sync_buffers()
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """`batch` with each tensor in it moved. Hugging Face's batches, and others, know how to move themselves."""
+    return tree_map(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, batch)
+
+
+def tensors_in(batch: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch) if torch.is_tensor(leaf)]
 
 
 def has_comm_hook(ddp: DistributedDataParallel) -> bool:

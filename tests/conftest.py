@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 from contextlib import ExitStack
 
@@ -16,6 +17,9 @@ from tests.support.minio import Minio  # noqa: E402
 
 # A shell ignores it in what it starts in the background, and every process here would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Nothing here may call home.
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
 
 settings.register_profile("perdure", deadline=None, derandomize=True, database=None)
 settings.load_profile("perdure")

@@ -8,6 +8,7 @@ from perdure import faults
 from perdure.engine.group import Group
 from perdure.engine.inspector import Inspector
 from perdure.engine.link import Link
+from perdure.engine.logs.logbook import Logbook
 from perdure.engine.schedule import Action, Ballot, Boundary, Schedule, decide, regroups
 from perdure.engine.signals import DeferredSignals
 from perdure.engine.slots import Slots
@@ -27,14 +28,14 @@ _RANKS = 1 << 32
 
 
 class Boundaries:
-    def __init__(self, group: Group, link: Link, tracked: Tracked) -> None:
+    def __init__(self, group: Group, link: Link, tracked: Tracked, logbook: Logbook) -> None:
         self.signals = DeferredSignals()
         self.finish_requested = False
         self.requested_names: set[str] = set()
-        self.at_rest = tracked.position.loop_ended  # the newest snapshot is of a loop's end
         self._group = group
         self._link = link
         self._tracked = tracked
+        self._logbook = logbook
         welcome = link.welcome
         self.inspector = Inspector(group, link, tracked)
         self.tracer = tracer_if_asked(tracked, group.rank, welcome.generation)
@@ -50,7 +51,7 @@ class Boundaries:
         self.land()
         position = self._tracked.position
         position.boundary += 1
-        self.at_rest = boundary is Boundary.END
+        self._tracked.at_rest = boundary is Boundary.END
         if boundary is Boundary.EPOCH:
             assert position.loop is not None
             self._schedule.epoch_ended(position.loops[position.loop].epoch)
@@ -97,6 +98,7 @@ class Boundaries:
             self._slots.copy_newest()
         if boundary is Boundary.END:  # code after the loop may want to read the checkpoint
             self._link.await_writes()
+            self._logbook.await_loggers()
             self._group.barrier()
 
     def land(self) -> None:
@@ -131,6 +133,7 @@ class Boundaries:
             copying=self._link.copying,
             inquest=self.inspector.suspects(),
             fingerprints_not_due=not self.inspector.wants_fingerprints(),
+            logged=self._logbook.is_due(urgent=boundary is not Boundary.STEP or bool(stop or signal)),
         )
 
     def _check_agreement(self, agreed: Ballot) -> None:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
 
+from perdure import torch_private
 from perdure.engine import rng, signals, stream
 from perdure.engine.loader import Batch, Loader, listed
 from perdure.errors import UsageError
@@ -25,6 +26,9 @@ class Feed(Protocol):
         """The batches after the first `steps_done`. `saved` is given once, in a process that has resumed."""
 
     def state(self) -> FeedState: ...
+
+    def samples(self, batch: Any) -> int:
+        """How many count in `batch`, which is the one last given."""
 
     def sample_ids(self, number: int) -> str:
         """Those in the batch last given, which is the epoch's `number`th. Empty if the loader cannot tell."""
@@ -48,6 +52,11 @@ def length_of(sized: Any) -> int | None:
         return None
 
 
+def samples_in(batch: Any) -> int:
+    """A guess, for a loader that does not say."""
+    return next((max(1, len(tensor)) for tensor in torch_private.tensors_in(batch) if tensor.ndim), 1)
+
+
 def _refuse_changes(now: dict[str, Any], saved: FeedState | None) -> None:
     for name, value in now.items():
         if (then := (saved or {}).get("settings", {}).get(name, "something else")) != value:
@@ -68,6 +77,7 @@ class GlobalFeed:
         self._loader = loader
         self._consumed = 0
         self._indices = ""
+        self._samples = 0
         self._settings = {
             "kind of loader": "perdure.Loader",
             "dataset's length": length_of(loader.dataset),
@@ -83,12 +93,16 @@ class GlobalFeed:
         def unwrapped() -> Iterator[Any]:
             for batch in batches:
                 self.weight, self._consumed, self._indices = batch.weight, batch.end, batch.indices
+                self._samples = batch.samples
                 yield batch.data
 
         return unwrapped()
 
     def state(self) -> FeedState:
         return {"settings": self._settings, "consumed": self._consumed}
+
+    def samples(self, batch: Any) -> int:
+        return self._samples
 
     def sample_ids(self, number: int) -> str:
         return self._indices
@@ -142,6 +156,9 @@ class ReplayedFeed:
     def state(self) -> FeedState:
         return {"settings": self._settings, "at_start": self._at_start, "generators": self._generator_states()}
 
+    def samples(self, batch: Any) -> int:
+        return samples_in(batch)
+
     def sample_ids(self, number: int) -> str:
         batches = getattr(self._loader, "batch_sampler", None)
         if type(batches) is not BatchSampler or type(batches.sampler) not in (DistributedSampler, SequentialSampler):
@@ -178,8 +195,7 @@ class ReplayedFeed:
         loader: Iterable[Any] = self._loader
         if not isinstance(loader, DataLoader):
             return iter(loader)
-        if not isinstance(loader.worker_init_fn, signals.ShieldedInit):
-            loader.worker_init_fn = signals.ShieldedInit(loader.worker_init_fn)
+        signals.shield(loader)
         with signals.blocked():
             return iter(loader)
 

@@ -46,9 +46,15 @@ class Group:
         text = json.dumps(value).encode()
         (longest,) = self.maximum([len(text)])
         mine = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
+        return [json.loads(tensor.numpy().tobytes()) for tensor in self.stack(mine)]
+
+    def stack(self, mine: torch.Tensor) -> torch.Tensor:
+        """Every rank's tensor, in order."""
+        if not self._control:
+            return mine[None]
         everyone = [torch.empty_like(mine) for _ in range(self.size)]
         dist.all_gather(everyone, mine, self._control)
-        return [json.loads(tensor.numpy().tobytes()) for tensor in everyone]
+        return torch.stack(everyone)
 
     def close(self) -> None:
         """Join gloo's threads. One that outlives the interpreter aborts the process."""

@@ -8,21 +8,29 @@ from contextlib import AbstractContextManager
 from functools import partial
 from numbers import Real
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import torch
+import yaml
 
-from perdure.engine import weighing
+from perdure.engine import record, weighing
 from perdure.engine.accumulation import obstacles
 from perdure.engine.accumulation.exact import fix_kernels
 from perdure.engine.accumulation.feed import AccumulatingFeed
 from perdure.engine.accumulation.micro_batches import MicroBatches
 from perdure.engine.boundaries import Boundaries
+from perdure.engine.caps import Caps
 from perdure.engine.feeds import feed_for
 from perdure.engine.group import Group
 from perdure.engine.link import DaemonLink, Link
 from perdure.engine.loader import Loader
+from perdure.engine.logs.logbook import Logbook
+from perdure.engine.logs.logger import Logger
 from perdure.engine.loops import FeedMaker, Loops
+from perdure.engine.metrics.best import Best
+from perdure.engine.metrics.means import as_value
+from perdure.engine.metrics.meters import Meters
+from perdure.engine.metrics.validation import validate
 from perdure.engine.reporter import Reporter
 from perdure.engine.solo import SoloLink
 from perdure.engine.tracked import Tracked
@@ -35,6 +43,7 @@ from perdure.state.saved import SavedState
 from perdure.variables import ADDRESS_VARIABLE
 
 Item = TypeVar("Item")
+AnyLogger = TypeVar("AnyLogger", bound=Logger)
 
 _MAX_PHASE_NAME = 100
 
@@ -59,7 +68,7 @@ def init(*, run_dir: str | os.PathLike[str] | None = None, exact: bool = False) 
         else:
             group, path = Group(), run_dir or os.environ.get("PERDURE_RUN_DIR")
             _job = Job(group, SoloLink(group, Path(path).expanduser().absolute() if path else None), exact)
-    elif exact and not _job._tracked.exact:
+    elif exact and not _job.exact:
         raise UsageError("exact=True belongs in the first call of perdure.init")
     return _job
 
@@ -76,6 +85,7 @@ class Job:
         self.run_id: str = welcome.run_id
         self.run_dir: Path | None = Path(os.fsdecode(welcome.run_dir)) if welcome.run_dir else None
         self.resumed: bool = welcome.source is not None
+        self.exact: bool = exact
 
         self._group = group
         self._link = link
@@ -85,8 +95,12 @@ class Job:
         weights = Weights(welcome.start, link.emit) if welcome.start else None
         self._tracked = Tracked(group, saved, weights, link.emit, exact)
         self._reporter = Reporter(link.emit)
-        self._boundaries = Boundaries(group, link, self._tracked)
-        self._loops = Loops(self._tracked, self._boundaries, self._reporter)
+        self._logbook = Logbook(group, self._tracked, self.run_id, self.run_dir, link.emit)
+        self._boundaries = Boundaries(group, link, self._tracked, self._logbook)
+        self._loops = Loops(self._tracked, self._boundaries, self._reporter, self._logbook)
+        self._meters: dict[str, Meters] = {}
+        for name, entries in (self._tracked.keep_own("meters", self._meters_state) or {}).items():
+            self.meters(name)._means.entries = entries
         atexit.register(self._close, os.getpid())
 
     @property
@@ -112,13 +126,16 @@ class Job:
         """
         self._tracked.add(objects)
 
-    def epochs(self, count: int, *, name: str = "train") -> Iterable[int]:
-        """The numbers of the epochs that are left of `count`."""
-        return _Loop(partial(self._loops.epochs, _count("job.epochs", count), _name(name)))
+    def epochs(self, count: int | None = None, total: int | None = None, *, name: str = "train") -> Iterable[int]:
+        """The numbers of the epochs that are left of `count`. The one that reaches `total` steps is the last."""
+        if count is None and total is None:
+            raise UsageError("training needs an end: a number of epochs, a total of steps, or both")
+        caps = Caps(_count("job.epochs", count), _count("total", total))
+        return _Loop(partial(self._loops.epochs, caps, _name(name)))
 
     def steps(self, loader: Iterable[Item], total: int | None = None, *, name: str = "train") -> Iterable[Item]:
         """The batches that are left of this epoch or, with `total`, of that many steps over any number of epochs."""
-        if self._tracked.exact:
+        if self.exact:
             raise UsageError(obstacles.refusal("job.steps, which cuts a batch by rank; use job.accumulated_steps"))
         return self._steps(loader, partial(feed_for, world_size=self.world_size), total, name)
 
@@ -157,12 +174,66 @@ class Job:
             weighing.backward(loss, weighing.share_among_ranks(size, self.device, feed.group if feed else None))
 
     def log(self, /, **values: float | torch.Tensor) -> None:
-        """Show these numbers in the progress line, the metrics and the journal."""
-        if not self._tracked.replaying:
-            for name, value in values.items():
-                self._reporter.log(name, value)
-                if tracer := self._boundaries.tracer:
-                    tracer.see_value(name, value)
+        """Log these numbers, each averaged over the samples of the ranks that give it. It waits for nothing."""
+        if self._tracked.replaying:
+            return
+        feed, samples = self._loops.feed, self._loops.samples
+        in_parts = isinstance(feed, AccumulatingFeed) and feed.in_micro_batch
+        for name, given in values.items():
+            if isinstance(value := as_value(name, given), torch.Tensor) and value.ndim:
+                raise UsageError(f"job.log takes single numbers, and {name} is shape {tuple(value.shape)}")
+            self._logbook.log(self._step_under_way, name, value, samples, replace=not in_parts)
+            if tracer := self._boundaries.tracer:
+                tracer.see_value(name, value)
+
+    def log_to(self, logger: AnyLogger) -> AnyLogger:
+        """Give `logger` all that is logged, one value a step however often the job restarts. Returns it."""
+        if not isinstance(logger, Logger):
+            raise UsageError(f"job.log_to takes a perdure.Logger, such as perdure.TensorBoard(), not {logger!r:.200}")
+        self._logbook.follow_with(logger)
+        return logger
+
+    def meters(self, name: str = "train") -> Meters:
+        """The running means of that name, as they were before any restart."""
+        return self._meters.setdefault(_name(name), Meters(self._group, self._tracked, self._loops))
+
+    def validate(
+        self,
+        loader: Iterable[Item],
+        score: Callable[[Item], Any],
+        *,
+        limit: int | None = None,
+        rank_zero: bool = False,
+        timeout: float | None = None,
+    ) -> dict[str, Any]:
+        """The means of what `score` gives for up to `limit` batches, in evaluation mode. Collective.
+
+        It gives a batch's mean loss, or a dict of means with, if they are not over samples, their `weight`.
+        Each sample counts once, whether the ranks share the work or leave it to rank 0.
+        """
+        with self.phase("validation", timeout):
+            return validate(loader, score, _count("limit", limit), rank_zero, self._group, self._tracked)
+
+    def best(
+        self, name: str = "best", *, mode: Literal["min", "max"], patience: int | None = None, min_delta: float = 0.0
+    ) -> Best:
+        """Keeps the best-scoring checkpoint as `name`, and stops the job after `patience` scores that are no better.
+
+        Collective.
+        """
+        best = Best(self, _checkpoint_name(name), mode, patience, min_delta)
+        self.track(**{f"{name}_score": best})
+        return best
+
+    def record(self, config: Any = None, files: Iterable[str | os.PathLike[str]] = ()) -> None:
+        """Copy the command, the script, `config` and `files` to the run directory, unless it has them already."""
+        if self.rank == 0 and self.run_dir:
+            contents = record.contents(config, [files] if isinstance(files, str | os.PathLike) else files)
+            try:
+                if (changed := record.keep(self.run_dir, contents)) and self.resumed:
+                    self._link.emit(Notice(printable(f"changed since the last start: the config's {changed}")))
+            except (OSError, yaml.YAMLError) as error:
+                self._link.emit(Notice(printable(f"could not record the launch, and training goes on: {error}")))
 
     def phase(
         self, name: str, timeout: float | None = None, *, may_block: bool = False
@@ -181,10 +252,7 @@ class Job:
 
     def save(self, name: str) -> None:
         """Write a checkpoint called `name` at the next boundary. Any one rank may ask."""
-        if not isinstance(name, str) or not re.match(NAME_PATTERN, name):
-            raise UsageError(
-                f"{name!r} cannot name a checkpoint: use up to 100 letters, digits and _ . = + -, and not step-N"
-            )
+        _checkpoint_name(name)
         if not self._tracked.replaying:
             self._boundaries.requested_names.add(name)
 
@@ -193,22 +261,30 @@ class Job:
         if not self._tracked.replaying:
             self._boundaries.finish_requested = True
 
+    @property
+    def _step_under_way(self) -> int:
+        """What `step` will be at the next boundary."""
+        return self.step + (self._loops.feed is not None)
+
     def _steps(self, loader: Any, make_feed: FeedMaker, total: int | None, name: str) -> Iterable[Any]:
-        total = total if total is None else _count("total", total)
-        return _Loop(partial(self._loops.steps, loader, make_feed, total, _name(name)))
+        return _Loop(partial(self._loops.steps, loader, make_feed, _count("total", total), _name(name)))
+
+    def _meters_state(self) -> dict[str, Any]:
+        return {name: meters._means.entries for name, meters in self._meters.items()}
 
     def _close(self, owner: int) -> None:
         if os.getpid() == owner:
-            if self._reporter.has_values:
-                self._reporter.progressed(self.step, self._loops.current, last=True)
+            if values := self._logbook.unsettled:
+                self._reporter.progressed(self.step, self._loops.current, values)
             # Names asked for in a step that never reached its boundary would go to the wrong state.
-            names = sorted(self._boundaries.requested_names) if self._boundaries.at_rest else []
+            names = sorted(self._boundaries.requested_names) if self._tracked.at_rest else []
             for name in names:
                 self._link.emit(Notice(f"no boundary follows job.save({name!r}), so it names the last loop's end"))
-            if self._boundaries.tracer and self._boundaries.at_rest:
+            if self._boundaries.tracer and self._tracked.at_rest:
                 self._boundaries.tracer.record("exit")
             self._boundaries.land()
             self._link.close(names)
+            self._logbook.close()
             self._group.close()
 
 
@@ -222,13 +298,23 @@ class _Loop(Generic[Item]):
         return self._start()
 
 
-def _count(what: str, value: Any) -> int:
+def _count(what: str, value: Any) -> int | None:
+    if value is None:
+        return None
     if not hasattr(value, "__index__") or value < 0:
         raise UsageError(f"{what} takes a whole number that is not negative, not {value!r}")
     return int(value)
 
 
+def _checkpoint_name(name: str) -> str:
+    if not isinstance(name, str) or not re.match(NAME_PATTERN, name):
+        raise UsageError(
+            f"{name!r} cannot name a checkpoint: use up to 100 letters, digits and _ . = + -, and not step-N"
+        )
+    return name
+
+
 def _name(name: str) -> str:
     if not isinstance(name, str) or "/" in name:
-        raise UsageError(f"a loop's name is a string without a slash, not {name!r}")
+        raise UsageError(f"a name is a string without a slash, not {name!r}")
     return printable(name)

@@ -29,6 +29,7 @@ class Batch(NamedTuple):
     weight: float  # this rank's share of the global batch, times the number of ranks
     end: int  # how many samples the epoch has consumed once this batch is trained on
     indices: str  # as text, which pinning and a worker's queue pass on at no cost
+    samples: int  # none in padding
 
 
 class _Request(NamedTuple):
@@ -38,6 +39,7 @@ class _Request(NamedTuple):
     end: int
     epoch: int
     iteration: int
+    samples: int
 
 
 class Loader:
@@ -105,8 +107,11 @@ class Loader:
         """Choose the epoch for plain iteration. `job.steps` needs no such call."""
         self._epoch = epoch
 
-    def _batches(self, epoch: int, consumed: int, micro_batch_size: int | None = None) -> Iterator[Batch]:
-        place = (dist.get_rank(self.group), dist.get_world_size(self.group)) if dist.is_initialized() else (0, 1)
+    def _batches(
+        self, epoch: int, consumed: int, micro_batch_size: int | None = None, *, alone: bool = False
+    ) -> Iterator[Batch]:
+        shared = dist.is_initialized() and not alone
+        place = (dist.get_rank(self.group), dist.get_world_size(self.group)) if shared else (0, 1)
         self._requests.make = partial(self._rank_requests, epoch, consumed, micro_batch_size, *place)
         with signals.blocked():
             return iter(self._loader)
@@ -120,7 +125,8 @@ class Loader:
                 seed = rng.derive("batch", self.seed, epoch, consumed + share.start)
                 # A rank with no samples must still join the step's collectives. Two, for BatchNorm refuses one.
                 mine = indices[share.start : share.stop] or [indices[0], indices[-1]][:micro_batch_size]
-                yield _Request(mine, seed, len(share) * ranks / len(indices), consumed + len(indices), epoch, iteration)
+                weight, end = len(share) * ranks / len(indices), consumed + len(indices)
+                yield _Request(mine, seed, weight, end, epoch, iteration, len(share))
             consumed += len(indices)
 
     def _global_batches(self, epoch: int, consumed: int) -> Iterator[list[Any]]:
@@ -205,7 +211,7 @@ class _Fetcher:
                 samples = fetch_many(request.indices)
             else:
                 samples = [self.dataset[index] for index in request.indices]
-            return Batch(self._collate(samples), request.weight, request.end, listed(ids))
+            return Batch(self._collate(samples), request.weight, request.end, listed(ids), request.samples)
 
     def _reader(self, epoch: int, iteration: int) -> Reader:
         if iteration not in self._readers:

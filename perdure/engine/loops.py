@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+import time
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
@@ -10,7 +11,9 @@ from typing import Any
 from perdure import faults
 from perdure.engine.accumulation.feed import AccumulatingFeed
 from perdure.engine.boundaries import Boundaries
+from perdure.engine.caps import Caps
 from perdure.engine.feeds import Feed, length_of
+from perdure.engine.logs.logbook import Logbook
 from perdure.engine.position import Loop
 from perdure.engine.reporter import Reporter
 from perdure.engine.schedule import Boundary
@@ -22,43 +25,51 @@ FeedMaker = Callable[[Any], Feed]
 
 
 class Loops:
-    def __init__(self, tracked: Tracked, boundaries: Boundaries, reporter: Reporter) -> None:
+    def __init__(self, tracked: Tracked, boundaries: Boundaries, reporter: Reporter, logbook: Logbook) -> None:
         self._tracked = tracked
         self._position = position = tracked.position
         self._boundaries = boundaries
         self._reporter = reporter
+        self._logbook = logbook
         self._numbers = boundaries.inspector.numbers
         self._probe = probe.current()
         self._probe.follow_a_job()
         self.current = position.loops[position.loop] if position.loop is not None else Loop()
         self.feed: Feed | None = None  # while the body of a step runs
-        self._epoch_count: int | None = None  # while `epochs` runs
+        self.batch_asked_for = 0.0
+        self._batch: Any = None
+        self._caps: Caps | None = None  # while `epochs` runs
         self._entered: set[str] = set()
         self._passes_entered: set[str] = set()
-        self._cut_short = False
+        self.cut_short = False  # the epoch, by `job.stop`
         self._last_pass: Callable[[], Generator[Any, None, bool] | None] = lambda: None
 
-    def epochs(self, count: int, name: str) -> Iterator[int]:
-        if self._epoch_count is not None:
+    @property
+    def samples(self) -> int:
+        """How many this rank is training on just now: none in padding, and one for want of a batch."""
+        return self.feed.samples(self._batch) if self.feed else 1
+
+    def epochs(self, caps: Caps, name: str) -> Iterator[int]:
+        if self._caps:
             raise UsageError("job.epochs cannot be nested; for training in stages put named loops one after another")
         if not self._enter(name):
             return
         loop = self.current
-        mid_epoch = self._resumes_in_a_pass() and loop.epoch < count
-        if not mid_epoch and not self._has_work(loop.epoch < count):
+        mid_epoch = self._resumes_in_a_pass() and (caps.epochs is None or loop.epoch < caps.epochs)
+        if not mid_epoch and not self._has_work(caps.allow_an_epoch(loop)):
             self._tracked.arrive()
             return
-        self._epoch_count = count
-        yield from self._run(name, self._each_epoch(count, mid_epoch))
+        self._caps = caps
+        yield from self._run(name, self._each_epoch(caps, mid_epoch))
 
     def steps(self, loader: Any, make_feed: FeedMaker, total: int | None, name: str) -> Iterator[Any]:
         if self.feed:
             raise UsageError("job.steps cannot be nested; inside a step, loop over the other loader directly")
         make_feed(loader)  # refuses what is no loader, even where nothing is left to do
-        if self._epoch_count is not None:
+        if self._caps:
             if total is not None:
                 raise UsageError("job.steps(total=...) crosses epochs by itself; use it without job.epochs")
-            batches = self._pass(loader, make_feed, name, None)
+            batches = self._pass(loader, make_feed, name, self._caps)
             self._last_pass = weakref.ref(batches)
             yield from batches
         elif self._enter(name):
@@ -101,7 +112,7 @@ class Loops:
         """An outermost loop that has work to do. However it ends, short of an error, its state is made durable."""
         position = self._position
         position.loop, position.loop_ended = name, False
-        self._boundaries.at_rest = False
+        self._tracked.at_rest = False
         self._passes_entered.clear()
         self._tracked.wrappers.settle()
         self._boundaries.signals.catch()
@@ -118,11 +129,11 @@ class Loops:
             self._tracked.mark_rngs(f"after {name}")
             self._cross(Boundary.END)
         finally:
-            self._epoch_count = None
+            self._caps = None
             self._boundaries.signals.release()
             self._reporter.loop_ended(name)
 
-    def _each_epoch(self, count: int, mid_epoch: bool) -> Iterator[int]:
+    def _each_epoch(self, caps: Caps, mid_epoch: bool) -> Iterator[int]:
         loop = self.current
         if not mid_epoch:
             self._tracked.arrive()
@@ -133,13 +144,15 @@ class Loops:
                 abandoned.close()
             if self._tracked.replaying:
                 raise UsageError(f"the run was saved in job.steps(name={loop.open_pass!r}), which the script skipped")
-            if self._cut_short:
+            if self.cut_short:
                 loop.open_pass = None
                 return
+            if caps.epochs is None and not any(loop.passes.values()):
+                raise UsageError(f"epoch {loop.epoch} had no step, so the loop would never end")
             self._next_epoch()
-            if self._has_work(loop.epoch < count):
+            if self._has_work(caps.allow_an_epoch(loop)):
                 self._cross(Boundary.EPOCH)
-            if not self._has_work(loop.epoch < count):
+            if not self._has_work(caps.allow_an_epoch(loop)):
                 return
 
     def _each_step(self, loader: Any, make_feed: FeedMaker, total: int | None, name: str) -> Iterator[Any]:
@@ -147,7 +160,7 @@ class Loops:
         if loop.open_pass is None:
             self._tracked.arrive()
         while self._tracked.replaying or self._has_work(self._steps_left(total)):
-            if not (yield from self._pass(loader, make_feed, name, total)):
+            if not (yield from self._pass(loader, make_feed, name, Caps(1 if total is None else None, total))):
                 return
             if total is not None and not loop.passes[name]:
                 raise UsageError(f"the loader gave no batch in epoch {loop.epoch}, so {total:,} steps never come")
@@ -161,7 +174,7 @@ class Loops:
         self.current.passes, self.current.open_pass = {}, None
         self._passes_entered.clear()
 
-    def _pass(self, loader: Any, make_feed: FeedMaker, name: str, total: int | None) -> Generator[Any, None, bool]:
+    def _pass(self, loader: Any, make_feed: FeedMaker, name: str, caps: Caps) -> Generator[Any, None, bool]:
         """One epoch of one loader. Returns whether the loader came to its end."""
         loop, position, tracked = self.current, self._position, self._tracked
         if name in self._passes_entered:
@@ -174,20 +187,23 @@ class Loops:
         if not loop.passes.setdefault(name, 0):
             tracked.arrive()
             self._cross(Boundary.ENTRY)
-        self._reporter.pass_began(key, feed, self._expected_total(length, total))
+        left = caps.steps_left(loop, length)
+        self._reporter.pass_began(key, feed, None if left is None else position.step + left)
         batches = feed.open(loop.epoch, loop.passes[name], tracked.take_saved_feed(key))
         tracked.use_feed(key, feed)
         tracked.arrive()
 
         with self._probe.stepping():
-            while not position.stopped and (total is None or loop.steps < total):
+            while not position.stopped and caps.allow_a_step(loop, name):
+                self.batch_asked_for = time.perf_counter()
                 try:
                     batch = next(batches)
                 except StopIteration:
                     return True
                 yield from self._step(feed, batch, name)
-                self._cross(Boundary.STEP, epoch_ending=self._epoch_count is not None and loop.passes[name] == length)
-        self._cut_short = position.stopped and loop.passes[name] != length
+                last = loop.passes[name] == length or not caps.allow_a_step(loop, name)
+                self._cross(Boundary.STEP, epoch_ending=self._caps is not None and last)
+        self.cut_short = position.stopped and loop.passes[name] != length
         return loop.passes[name] == length
 
     def _step(self, feed: Feed, batch: Any, name: str) -> Iterator[Any]:
@@ -197,7 +213,7 @@ class Loops:
         if tracer := self._boundaries.tracer:
             tracer.see_batch(feed.contents() if isinstance(feed, AccumulatingFeed) else batch)
         faults.point("before step", step)
-        self.feed = feed
+        self.feed, self._batch = feed, batch
         try:
             if not self._numbers.skips(step):
                 yield batch
@@ -206,7 +222,7 @@ class Loops:
                 self._count_step(name)
             raise
         finally:
-            self.feed = None
+            self.feed = self._batch = None
         if isinstance(feed, AccumulatingFeed):
             feed.end_step()
         faults.point("after step", step)
@@ -218,18 +234,9 @@ class Loops:
         self.current.steps += 1
         self.current.passes[name] += 1
 
-    def _expected_total(self, length: int | None, total: int | None) -> int | None:
-        """The value that `job.step` will have when this loop ends, if that can be known."""
-        loop, step = self.current, self._position.step
-        if total is not None:
-            return step + total - loop.steps
-        if length is None or len(loop.passes) > 1:
-            return None
-        return step + length * ((self._epoch_count or 1) - loop.epoch) - sum(loop.passes.values())
-
     def _cross(self, boundary: Boundary, *, may_exit: bool = True, epoch_ending: bool = False) -> None:
         agreed = self._boundaries.meet(boundary, may_exit=may_exit, epoch_ending=epoch_ending)
-        self._reporter.progressed(self._position.step, self.current)
+        self._reporter.progressed(self._position.step, self.current, self._logbook.settle() if agreed.logged else {})
         self._boundaries.cross(boundary, agreed)
 
 

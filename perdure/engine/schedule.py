@@ -39,6 +39,7 @@ class Ballot(NamedTuple):
     copying: int
     inquest: int
     fingerprints_not_due: int
+    logged: int  # values are due to be averaged
 
 
 class Action(enum.Enum):

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
@@ -50,6 +52,11 @@ def blocked() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def shield(loader: Any) -> None:
+    if isinstance(loader, DataLoader) and not isinstance(loader.worker_init_fn, ShieldedInit):
+        loader.worker_init_fn = ShieldedInit(loader.worker_init_fn)
 
 
 class ShieldedInit:

@@ -16,6 +16,7 @@ import xxhash
 
 from perdure import traces
 from perdure.engine.adapters import ZeroOptimizer
+from perdure.engine.adapters.base import Bookkeeping
 from perdure.engine.replicas import hashed
 from perdure.engine.tracked import Tracked
 from perdure.events import printable
@@ -55,7 +56,7 @@ class Tracer:
 
     def see_value(self, name: str, value: Any) -> None:
         if not self._request.resized:
-            self._logged[printable(name)] = repr(value.item() if torch.is_tensor(value) else float(value))
+            self._logged[printable(name)] = repr(float(value))
 
     def record(self, boundary: str) -> None:
         now, position, lines = time.time(), self._tracked.position, list[msgspec.Struct]()
@@ -75,6 +76,8 @@ class Tracer:
         for name, state in self._tracked.scripts_state().items():
             if self._request.resized and isinstance(self._tracked.objects[name], ZeroOptimizer):
                 continue  # a rank has another part of it now, and the weights show any harm
+            if isinstance(self._tracked.objects[name].target, Bookkeeping):
+                continue
             parts = {f"{name}/{k}": v for k, v in state.items()} if isinstance(state, Mapping) else {name: state}
             for key, value in parts.items():
                 encoder = Encoder()

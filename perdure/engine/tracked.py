@@ -1,6 +1,6 @@
 """Everything that a snapshot holds: the objects that the script tracks, and perdure's own records."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,7 @@ class Tracked:
     ) -> None:
         self.exact = exact
         self.position = msgspec.convert(saved.load(OURS + "position"), Position) if saved else Position()
+        self.at_rest = self.position.loop_ended  # the newest snapshot is of a loop's end
         self.gradients = Gradients()
         self.wrappers = Wrappers()
         self._group = group
@@ -46,6 +47,7 @@ class Tracked:
         self.learned = Learned(self.objects)
         self.per_rank_ids: set[int] = set()  # of the tensors that differ between ranks on purpose
         self._unclaimed: dict[str, Any] = {}
+        self._own: dict[str, Callable[[], Any]] = {}
         self._replicated: dict[int, torch.Tensor] = {}
         self._models = adapters.Models()
         self._feeds: dict[str, Feed] = {}
@@ -85,6 +87,12 @@ class Tracked:
                 self._emit(Notice(f"{adapter.name} is not in the saved state, and starts as the script made it"))
             elif self._weights:
                 self._weights.load_into(adapter)
+
+    def keep_own(self, key: str, state: Callable[[], Any]) -> Any:
+        """Save what `state` gives, as a record of perdure's. Returns the saved one, which an added rank lacks."""
+        self._own[key], saved = state, self._saved
+        had_one = saved and OURS + key in saved and self._group.rank < saved.source.world_size
+        return saved.load(OURS + key) if saved and had_one else None
 
     def use_feed(self, key: str, feed: Feed) -> None:
         self._feeds[key] = feed
@@ -165,6 +173,7 @@ class Tracked:
             "modes": {module.name: module.changed_modes() for module in self._modules()},
             "ddp": self.wrappers.state(),
             "settings": self._settings,
+            **{key: state() for key, state in self._own.items()},
         }
         return self.scripts_state() | self._unclaimed | {OURS + key: value for key, value in ours.items()}
 

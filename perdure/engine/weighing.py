@@ -17,10 +17,10 @@ def as_weight(given: Any) -> torch.Tensor:
         given = torch.tensor(float(given), dtype=torch.float64, device="cpu")
     if not isinstance(given, torch.Tensor) or given.numel() != 1 or given.is_complex():
         what = f"shape {tuple(given.shape)}" if hasattr(given, "shape") else f"a {type(given).__name__}"
-        raise UsageError(f"job.backward's weight is a single number, such as a count of tokens, not {what}")
+        raise UsageError(f"a weight is a single number, such as a count of tokens, not {what}")
     weight = local_part(given.detach())[0].reshape(()).double()
     if weight.is_cpu and not 0 <= float(weight) < math.inf:
-        raise UsageError(f"job.backward's weight is finite and not negative, not {float(weight)}")
+        raise UsageError(f"a weight is finite and not negative, not {float(weight)}")
     return weight
 
 

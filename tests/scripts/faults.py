@@ -51,7 +51,6 @@ ACTIONS |= {
     "kill fork server": lambda: (psutil.Process().parent().kill(), time.sleep(60)),
     "kill daemon": lambda: (daemon().kill(), time.sleep(60)),
     "sleep": sleep_forever,
-    "freeze": freeze,
     "hold the GIL": hold_the_gil,
     "spin": spin,
     "work for a while": lambda: spin(5),

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import perdure
 from perdure.errors import UsageError
-from tests.support.launch import PATIENCE
+from tests.support.launch import PATIENCE, logged_in
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
@@ -26,6 +26,7 @@ CONTEXT.set_forkserver_preload(
         "pytest",
         "hypothesis.strategies",
         "tests.support.sharding",
+        "tests.support.frameworks",
     ]
 )
 
@@ -78,6 +79,9 @@ class Forked:
             raise refusal
         assert all(isinstance(result, Crash) == (crash_at is not None) for result in results), self.output
         return list(results)
+
+    def logged(self, run_dir="run"):
+        return logged_in(self.folder / run_dir)
 
     def assert_exact(self, script, *, only=None, **options):
         """Crash one run at every point in turn, and require the result of a run that never crashed. Returns that."""

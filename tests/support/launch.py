@@ -48,6 +48,18 @@ def wait_for(condition, timeout=PATIENCE):
     return result
 
 
+def logged_in(run_dir):
+    """Each name's values by step."""
+    rows = [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
+    steps = [row.pop("step") for row in rows]
+    assert steps == sorted(set(steps))
+    values = {}
+    for step, row in zip(steps, rows, strict=True):
+        for name, value in row.items():
+            values.setdefault(name, {})[step] = value
+    return values
+
+
 class Run:
     def __init__(self, folder, command, env, **streams):
         self.folder = folder
@@ -152,6 +164,9 @@ class Host:
     def events(self, kind):
         events = map(json.loads, (self.run_dir / "events.jsonl").read_text().splitlines())
         return [event for event in events if event["event"] == kind]
+
+    def logged(self):
+        return logged_in(self.run_dir)
 
     def digests(self):
         return [path.read_text() for path in sorted(self.folder.glob("digest-*"))]

@@ -55,6 +55,14 @@ class AccumulatingFeed(GlobalFeed):
         assert self._step is not None
         self._step._backward(loss, weight)
 
+    @property
+    def in_micro_batch(self) -> bool:
+        return self._step is not None and self._step._running
+
+    def samples(self, batch: Any) -> int:
+        """Outside the loop over micro-batches, every rank counts alike."""
+        return batch._samples if self.in_micro_batch else 1
+
     def end_step(self) -> None:
         assert self._step is not None
         self._step._close()

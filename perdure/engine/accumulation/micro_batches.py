@@ -53,6 +53,14 @@ class MicroBatches:
             )
         return self._passes[-1].loss
 
+    @property
+    def _running(self) -> bool:
+        return bool(self._passes) and self._passes[-1].running
+
+    @property
+    def _samples(self) -> int:
+        return 0 if self.padding else self._fetch(self._turn).samples
+
     def _each(self) -> Generator[Any]:
         self._passes.append(Pass(self._setting, self._cut, self._numbers, len(self._passes)))
         with closing(self._passes[-1].turns()) as turns:
@@ -71,7 +79,7 @@ class MicroBatches:
         return self._fetched
 
     def _backward(self, loss: torch.Tensor, weight: torch.Tensor | None) -> None:
-        if not self._passes or not self._passes[-1].running:
+        if not self._running:
             raise UsageError(
                 "under job.accumulated_steps, job.backward belongs inside `for batch in micro_batches:`; "
                 "for a loss that needs no batch, such as a penalty on the weights, call its own backward()"

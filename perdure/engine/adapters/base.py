@@ -27,6 +27,10 @@ class Models:
         self.memory.update(tensor.data_ptr() for tensor in local if type(tensor) in shards.PLAIN)
 
 
+class Bookkeeping:
+    """Derive from it for a tracked object with paths or times in its state, which a drill is not to compare."""
+
+
 class Stateful:
     """Anything with `state_dict` and `load_state_dict`."""
 

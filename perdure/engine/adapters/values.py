@@ -44,7 +44,7 @@ class Value(Stateful):
     """A dict, list, dataclass, Namespace, tensor or array, restored in place."""
 
     def state(self) -> Any:
-        return _attributes(self.target) if has_attributes(self.target) else self.target
+        return attributes_of(self.target) if has_attributes(self.target) else self.target
 
     def restore(self, saved: Any) -> None:
         # A value may alias the models' memory, and must not write it.
@@ -63,7 +63,7 @@ def has_attributes(value: Any) -> bool:
     return isinstance(value, argparse.Namespace) or dataclasses.is_dataclass(type(value))
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes_of(value: Any) -> dict[str, Any]:
     return vars(value) if isinstance(value, argparse.Namespace) else fields_of(value)
 
 
@@ -92,7 +92,7 @@ class _Merger:
             case list(), list() if self._take(id(live)):
                 live[:] = [self.merge(old, new) for old, new in zip_longest(live[: len(saved)], saved)]
             case _ if has_attributes(live) and type(live) is type(saved):
-                self.merge_attributes(live, _attributes(saved))
+                self.merge_attributes(live, attributes_of(saved))
             case _:
                 return saved
         return live

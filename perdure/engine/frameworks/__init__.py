@@ -1,0 +1,1 @@
+"""Other libraries' trainers, run inside the loops of a `Job`."""

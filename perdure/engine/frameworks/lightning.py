@@ -1,0 +1,212 @@
+"""`perdure.LightningCallback`: Lightning's own steps and hooks, inside the loops of a `Job`.
+
+Lightning can resume in mid-epoch only roughly, so it is never told of a restart. Its epoch begins as usual, and its
+counters are put back with everything else just before the next batch. This leans on the inside of its fit loop.
+"""
+
+import itertools
+import os
+import sys
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import Any
+
+import torch
+import xxhash
+from torch.nn.parallel import DistributedDataParallel
+
+from perdure.engine import signals
+from perdure.engine.caps import Caps
+from perdure.engine.feeds import length_of
+from perdure.engine.frameworks.lightning_state import LightningState, begin_at_an_epoch
+from perdure.engine.job import Job, init
+from perdure.engine.loader import Loader
+from perdure.errors import UsageError
+from perdure.events import Notice
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
+_fits = itertools.count(1)
+
+
+def LightningCallback() -> Any:
+    """For the `callbacks` of a Lightning `Trainer`, under whichever name the script has imported that."""
+    return _subclass(_Callback, "Callback", _imported())()
+
+
+def _imported() -> tuple[str, ...]:
+    if not (packages := tuple(name for name in _PACKAGES if name in sys.modules)):
+        raise UsageError("import lightning or pytorch_lightning before making a perdure.LightningCallback")
+    return packages
+
+
+@cache
+def _subclass(ours: type, base: str, packages: tuple[str, ...]) -> type:
+    """The two packages are copies of each other, and each accepts only its own classes."""
+    modules = [sys.modules[name].loggers if base == "Logger" else sys.modules[name] for name in packages]
+    return type(f"Perdure{base}", (ours, *(getattr(module, base) for module in modules)), {})
+
+
+class _Callback:
+    _job: Job
+    _fit: "_Fit | None" = None
+
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        self._job, self._fit = init(), None
+        if stage != "fit":
+            return
+        kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
+        if not kinds & {"DDPStrategy", "SingleDeviceStrategy"} or kinds & {"DeepSpeedStrategy", "XLAStrategy"}:
+            raise UsageError(f"perdure takes Lightning's DDP or one device, and not {type(trainer.strategy).__name__}")
+        self._fit = _Fit(self._job, trainer)
+        trainer.fit_loop.run = self._fit.run
+        trainer._signal_connector.register_signal_handlers = lambda: None  # its own would end a step half-way
+        if self._job._tracked.replaying:
+            trainer.num_sanity_val_steps = 0
+
+    def on_before_backward(self, trainer: Any, module: Any, loss: torch.Tensor) -> None:
+        """What `job.backward` does, for a backward pass that Lightning makes."""
+        if feed := self._job._loops.feed:
+            self._job._boundaries.inspector.numbers.see_loss(loss.detach())
+            if feed.weight != 1:
+                loss.register_hook(partial(torch.mul, other=feed.weight))
+
+
+class _Logger:
+    """Hands what Lightning logs to `job.log`."""
+
+    name, version, save_dir = "perdure", "", ""
+
+    def __init__(self, save_dir: str) -> None:
+        self.save_dir = save_dir
+
+    def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
+        init().log(**{name: value for name, value in metrics.items() if isinstance(value, int | float)})
+
+    def log_hyperparams(self, *_: Any, **__: Any) -> None:
+        """`job.record` keeps those."""
+
+
+class _Fit:
+    def __init__(self, job: Job, trainer: Any) -> None:
+        self._job = job
+        self._trainer = trainer
+        self._loop = trainer.fit_loop
+        number = next(_fits)
+        self._suffix = f"-{number}" if number > 1 else ""
+        self._name = f"train{self._suffix}{_trial(job)}"
+
+    def run(self) -> None:
+        """In place of the fit loop's own."""
+        job, trainer, loop = self._job, self._trainer, self._loop
+        if not any(isinstance(logger, _Logger) for logger in trainer.loggers):
+            trainer.loggers = [*trainer.loggers, _subclass(_Logger, "Logger", _imported())(trainer.default_root_dir)]
+        loop.setup_data()
+        if loop._combined_loader is None or not loop.max_batches:
+            return
+        loader = self._take_loader()
+        begin_at_an_epoch(trainer, job._tracked, self._name)
+        state = self._track(loader)
+        loop.reset()
+        loop.on_run_start()
+        state.done = loop.done
+        steady = isinstance(loop.max_batches, int) and not trainer.reload_dataloaders_every_n_epochs
+        length = loop.max_batches if steady else None
+        caps = Caps(None if loop.max_epochs == -1 else loop.max_epochs, None, length, lambda: state.done)
+        for _ in job._loops.epochs(caps, self._name):
+            loop.on_advance_start()
+            if (newer := self._take_loader()) is not None:  # it was asked to reload them
+                loader = newer
+            with trainer.profiler.profile("run_training_epoch"):
+                self._run_epoch(loader)
+            if not job._loops.cut_short:
+                loop.on_advance_end()
+            state.done = loop.done
+        loop.on_run_end()
+
+    def _run_epoch(self, loader: Any) -> None:
+        epoch, length = self._loop.epoch_loop, self._loop.max_batches
+        epoch.reset()
+        for item in self._job.steps(loader, name=self._name):
+            batch, last = item if isinstance(loader, _LookingAhead) else (item, self._job.step_in_epoch + 1 == length)
+            fetcher = _Fetcher(batch, last)
+            try:
+                epoch.advance(fetcher)
+            except StopIteration:  # `on_train_batch_start` has ended the epoch
+                break
+            epoch.on_advance_end(fetcher)
+            if epoch.done:  # with no boundary before the epoch's last hooks, which a resumed run could not reach
+                break
+
+    def _take_loader(self) -> Any:
+        """None if Lightning has made no new one since the last time."""
+        loop = self._loop
+        if loop._data_fetcher is None:
+            return None
+        if type(loop._data_fetcher).__name__ == "_DataLoaderIterDataFetcher":
+            raise UsageError("perdure cannot tell where a training_step that takes a dataloader_iter is in its data")
+        combined = loop._combined_loader
+        loop._data_fetcher.teardown()  # it has begun an epoch of its own
+        loop._data_fetcher = None
+        if combined.iterables is combined.flattened[0] and length_of(combined.iterables) is not None:
+            return combined.iterables
+        if any(isinstance(loader, Loader) for loader in combined.flattened):
+            raise UsageError("under Lightning a perdure.Loader must have a length, and be the only training loader")
+        return _LookingAhead(combined)
+
+    def _track(self, loader: Any) -> LightningState:
+        trainer = self._trainer
+        wrapped = isinstance(trainer.strategy.model, DistributedDataParallel)
+        objects = {
+            "model": trainer.strategy.model if wrapped else trainer.lightning_module,
+            "optimizer": trainer.optimizers[0] if len(trainer.optimizers) == 1 else trainer.optimizers,
+            "scheduler": [config.scheduler for config in trainer.lr_scheduler_configs],
+            "precision": trainer.precision_plugin,
+            "datamodule": trainer.datamodule,
+            "lightning": (state := LightningState(trainer, loader, self._job.world_size)),
+        }
+        self._job.track(**{name + self._suffix: it for name, it in objects.items() if it is not None and it != []})
+        return state
+
+
+class _Fetcher:
+    """Gives Lightning the one batch that `job.steps` has just given."""
+
+    def __init__(self, batch: Any, last: bool) -> None:
+        self.batch, self.done = batch, last
+
+    def __next__(self) -> tuple[Any, int, int]:
+        return self.batch, 0, 0
+
+
+class _LookingAhead:
+    """Several loaders, or one with no length. Lightning must know which batch is the last."""
+
+    def __init__(self, combined: Any) -> None:
+        self._combined = combined
+        first = combined.flattened[0]
+        self.batch_size, self.generator = (getattr(first, name, None) for name in ("batch_size", "generator"))
+
+    def __iter__(self) -> Iterator[tuple[Any, bool]]:
+        for loader in self._combined.flattened:
+            signals.shield(loader)
+        with signals.blocked():
+            batches = map(next, itertools.repeat(iter(self._combined)))  # a second `iter` would start it again
+        end = object()
+        pairs = itertools.pairwise(itertools.chain((batch for batch, _, _ in batches), [end]))
+        return ((batch, following is end) for batch, following in pairs)
+
+
+def _trial(job: Job) -> str:
+    """What tells this trial of a Hydra sweep from any other that a later start might run in its place."""
+    hydra = sys.modules.get("hydra.core.hydra_config")
+    if not hydra or not hydra.HydraConfig.initialized():
+        return ""
+    config = hydra.HydraConfig.get()
+    sweep = config.mode.name == "MULTIRUN"
+    key, folder = ("sweep", config.sweep) if sweep else ("run", config.run)
+    if job.run_dir and "${now:" in str(folder._get_node("dir")):
+        advice = f"set hydra.{key}.dir to ${{oc.env:PERDURE_RUN_DIR}}/hydra"
+        job._link.emit(Notice(f"Hydra makes a new folder at each restart; to keep one, {advice}"))
+    overrides = os.fsencode(" ".join(sorted(config.overrides.task)))
+    return f"-trial-{xxhash.xxh32_hexdigest(overrides)}" if sweep else ""

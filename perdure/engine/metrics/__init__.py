@@ -1,0 +1,1 @@
+"""Numbers about training: means over ranks, meters, validation and the best score."""

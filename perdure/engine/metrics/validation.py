@@ -1,0 +1,71 @@
+"""`job.validate`."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+import torch
+
+from perdure import torch_private
+from perdure.engine import adapters, rng, weighing
+from perdure.engine.feeds import samples_in
+from perdure.engine.group import Group
+from perdure.engine.loader import Loader
+from perdure.engine.metrics.means import Means, as_value
+from perdure.engine.tracked import Tracked
+from perdure.errors import UsageError
+from perdure.state.shards import is_dtensor
+
+
+def validate(
+    loader: Iterable[Any], score: Callable[[Any], Any], limit: int | None, alone: bool, group: Group, tracked: Tracked
+) -> dict[str, Any]:
+    sharded = group.size > 1 and any(map(is_dtensor, tracked.learned.names()))
+    if alone and sharded:
+        raise UsageError("a sharded model needs every rank for a forward pass, so it cannot validate on rank 0 alone")
+    if not alone and not isinstance(loader, Loader):
+        raise UsageError(
+            f"to count each sample once, job.validate needs a perdure.Loader and not a {type(loader).__name__}; "
+            "with rank_zero=True any loader will do"
+        )
+    means = Means()
+    with _evaluating(tracked):
+        for batch, samples in islice(_batches(loader, alone), limit) if group.rank == 0 or not alone else ():
+            if samples or sharded:  # padding only keeps a sharded model's collectives in step
+                _add(means, score(batch), samples)
+    return means.over(group)
+
+
+def _batches(loader: Iterable[Any], alone: bool) -> Iterator[tuple[Any, int]]:
+    if isinstance(loader, Loader):
+        return ((batch.data, batch.samples) for batch in loader._batches(loader._epoch, 0, alone=alone))
+    return ((batch, samples_in(batch)) for batch in loader)
+
+
+def _add(means: Means, scores: Any, samples: int) -> None:
+    values = dict(scores) if isinstance(scores, Mapping) else {} if scores is None else {"loss": scores}
+    weight = float(weighing.as_weight(values.pop("weight", samples)))
+    for name, value in values.items():
+        means.add(name, as_value(name, value), weight if samples else 0)
+
+
+@contextmanager
+def _evaluating(tracked: Tracked) -> Iterator[None]:
+    """Training goes on afterwards as if nothing had happened in between."""
+    roots = [adapter.target for adapter in tracked.objects.values() if isinstance(adapter, adapters.Module)]
+    modes = {module: module.training for root in roots for module in root.modules()}
+    broadcasts = {wrapper: wrapper.require_forward_param_sync for wrapper in tracked.wrappers.alive()}
+    try:
+        for root in roots:
+            root.eval()
+        for wrapper in broadcasts:  # now, for its forward pass would wait for ranks that never make one
+            torch_private.broadcast_buffers(wrapper)
+            wrapper.require_forward_param_sync = False
+        with torch.no_grad(), rng.preserved():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+        for wrapper, will_broadcast in broadcasts.items():
+            wrapper.require_forward_param_sync = will_broadcast

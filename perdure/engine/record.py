@@ -1,0 +1,71 @@
+"""`job.record`: what a run was started with, kept in its directory for whoever wonders later."""
+
+import os
+import shlex
+import sys
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import xxhash
+import yaml
+
+from perdure.engine.adapters.base import some
+from perdure.engine.adapters.values import attributes_of, has_attributes
+from perdure.errors import UsageError
+from perdure.files import scratch_name
+from perdure.state.outlines import flatten
+from perdure.state.values import MAX_DEPTH
+
+_CONFIG = "config.yaml"
+_MAX_FILE_SIZE = 1 << 26
+
+
+def contents(config: Any, files: Iterable[str | os.PathLike[str]]) -> dict[str, bytes]:
+    """By name. Files that share one keep as much of their paths as tells them apart."""
+    found = {"command.sh": os.fsencode(shlex.join(sys.orig_argv) + "\n")}
+    if config is not None:
+        found[_CONFIG] = yaml.safe_dump(_plain(config), allow_unicode=True, sort_keys=False).encode()
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    paths = list(dict.fromkeys(Path(file).resolve() for file in (*filter(None, [script]), *files)))
+    common = os.path.commonpath([path.parent for path in paths]) if paths else ""
+    for path in paths:
+        try:
+            if path.stat().st_size > _MAX_FILE_SIZE:
+                raise UsageError(f"job.record is for files of up to {_MAX_FILE_SIZE >> 20} MB, and {path} is larger")
+            unique = sum(other.name == path.name for other in paths) == 1
+            found[f"files/{path.name if unique else path.relative_to(common)}"] = path.read_bytes()
+        except OSError as error:
+            raise UsageError(f"job.record cannot read {path}: {error.strerror}") from None
+    return found
+
+
+def keep(run_dir: Path, files: dict[str, bytes]) -> str | None:
+    """Write a folder under `launches` unless one has just this. Returns the config's keys that differ from the last."""
+    launches, digest = run_dir / "launches", xxhash.xxh32_hexdigest(repr(files).encode())
+    if any(launches.glob(f"[0-9]*-{digest}")):
+        return None
+    last = max(launches.glob(f"[0-9]*/{_CONFIG}"), default=None)
+    folder = launches / f"{time.strftime('%Y%m%d-%H%M%S')}-{digest}"
+    scratch = scratch_name(folder)
+    for name, content in files.items():
+        (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+        (scratch / name).write_bytes(content)
+    scratch.rename(folder)
+    if not last or _CONFIG not in files:
+        return None
+    then, now = (dict(flatten(yaml.safe_load(text))) for text in (last.read_bytes(), files[_CONFIG]))
+    changed = {key for key in then | now if repr(then.get(key)) != repr(now.get(key))}
+    return some(changed) if changed else None
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    if depth > MAX_DEPTH:
+        raise UsageError(f"the config given to job.record holds itself, or is nested more than {MAX_DEPTH} deep")
+    value = attributes_of(value) if has_attributes(value) else value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(value[key], depth + 1) for key in value}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [_plain(item, depth + 1) for item in value]
+    return value if value is None or type(value) in (bool, int, float) else str(value)

@@ -1,0 +1,206 @@
+"""`perdure.Trainer`: the usual loop, written once. It uses nothing of `Job` that a script could not."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from perdure.engine.job import init
+from perdure.engine.loader import Loader
+from perdure.engine.metrics.best import Best
+from perdure.errors import UsageError, did_you_mean
+from perdure.state.shards import is_dtensor
+from perdure.torch_private import to_device
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Validation:
+    """When and how a `Trainer` validates. `score`, `limit` and `rank_zero` are as for `job.validate`."""
+
+    loader: Iterable[Any]
+    score: Callable[[Any], Any]
+    _: KW_ONLY
+    every: int | Literal["epoch"] = "epoch"  # or so many steps
+    first: bool = False  # before the first step too
+    limit: int | None = None
+    rank_zero: bool = False
+    monitor: str | None = None  # the score that keeps the best checkpoint, and that a plateau scheduler follows
+    mode: Literal["min", "max"] = "min"
+    patience: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.every != "epoch" and (not isinstance(self.every, int) or self.every < 1):
+            raise UsageError(f"every is 'epoch' or a positive number of steps, not {self.every!r}")
+        if self.patience is not None and not self.monitor:
+            raise UsageError("patience needs monitor=, the name of the score to watch")
+
+
+@dataclass(eq=False)
+class Trainer:
+    """`step` takes a batch, already on the device, and returns its mean loss or a dict of them.
+
+    All the optimizers descend their sum, by `loss_weights`. What has no gradient is only logged, and so are the others
+    beside one that is called `loss`.
+    """
+
+    model: nn.Module
+    optimizers: Optimizer | Sequence[Optimizer]
+    step: Callable[[Any], torch.Tensor | Mapping[str, torch.Tensor]]
+    _: KW_ONLY
+    loss_weights: Mapping[str, float] = field(default_factory=dict)  # 1 unless given
+    step_schedulers: LRScheduler | Sequence[LRScheduler] = ()
+    epoch_schedulers: LRScheduler | Sequence[LRScheduler] = ()
+    micro_batch_size: int | None = None
+    precision: torch.dtype = torch.float32
+    clip_norm: float | None = None
+    clip_value: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.precision not in (torch.float32, torch.bfloat16, torch.float16):
+            raise UsageError(f"precision is torch.float32, torch.bfloat16 or torch.float16, not {self.precision!r}")
+        if any(limit is not None and not limit > 0 for limit in (self.clip_norm, self.clip_value)):
+            raise UsageError(f"clip_norm and clip_value are positive, not {self.clip_norm} and {self.clip_value}")
+        self.job = job = init()
+        if job.exact and self.micro_batch_size is None:
+            raise UsageError("in exact mode a Trainer needs a micro_batch_size, which does not go by the ranks")
+        self.scores: dict[str, Any] = {}  # of the last validation
+        self.best: Best | None = None
+        self._optimizers = _listed(self.optimizers)
+        self._scaler = torch.amp.GradScaler(job.device.type, enabled=self.precision == torch.float16)
+        self._schedulers = [*_listed(self.step_schedulers), *_listed(self.epoch_schedulers)]
+        self._meters = job.meters("trainer")
+        job.track(model=self.model, optimizer=self.optimizers, scaler=self._scaler, scores=self.scores)
+        job.track(**{f"scheduler.{number}": scheduler for number, scheduler in enumerate(self._schedulers)})
+
+    def fit(
+        self,
+        loader: Iterable[Any],
+        *,
+        epochs: int | None = None,
+        steps: int | None = None,
+        validation: Validation | None = None,
+        name: str = "train",
+    ) -> dict[str, Any]:
+        """Train until either cap is reached, and return the last validation's scores. Each stage needs a `name`."""
+        job = self.job
+        self._check(loader, validation)
+        if validation and validation.monitor:
+            checkpoint = "best" if name == "train" else f"best-{name}"
+            self.best = job.best(checkpoint, mode=validation.mode, patience=validation.patience)
+        self.model.train()
+        if validation and validation.first:
+            self._validate(validation)
+        for _ in job.epochs(epochs, total=steps, name=name):
+            for micro_batches in self._steps(loader):
+                self._learn(micro_batches)
+                if validation and validation.every != "epoch" and (job.step + 1) % validation.every == 0:
+                    self._validate(validation)
+            job.log(**{f"epoch/{key}": mean for key, mean in self._meters.take().items()})
+            _advance(self.epoch_schedulers)
+            if validation and validation.every == "epoch":
+                self._validate(validation)
+        return dict(self.scores)
+
+    def _check(self, loader: Iterable[Any], validation: Validation | None) -> None:
+        if any(isinstance(s, ReduceLROnPlateau) for s in self._schedulers) and not (validation and validation.monitor):
+            raise UsageError("ReduceLROnPlateau needs a Validation with monitor=, the name of the score to follow")
+        wrapped = any(isinstance(module, DistributedDataParallel) for module in self.model.modules())
+        averaged = wrapped or any(map(is_dtensor, self.model.parameters())) or self._micro_batch_size(loader)
+        if self.job.world_size > 1 and not averaged:
+            raise UsageError("nothing would average the gradients: wrap the model in DDP, or use a perdure.Loader")
+
+    def _micro_batch_size(self, loader: Iterable[Any]) -> int | None:
+        """Unless the script says otherwise, each rank gets one."""
+        if self.micro_batch_size is None and isinstance(loader, Loader) and loader.global_batch_size:
+            return -(-loader.global_batch_size // (loader.group.size() if loader.group else self.job.world_size))
+        return self.micro_batch_size
+
+    def _steps(self, loader: Any) -> Iterable[Iterable[Any]]:
+        if (size := self._micro_batch_size(loader)) is not None:
+            return self.job.accumulated_steps(loader, size)
+        return ([batch] for batch in self.job.steps(loader))
+
+    def _learn(self, micro_batches: Iterable[Any]) -> None:
+        job, scaler = self.job, self._scaler
+        for optimizer in self._optimizers:
+            optimizer.zero_grad()
+        for batch in micro_batches:
+            losses = self._weighed(self._call(self.step, batch))
+            job.backward(scaler.scale(losses["loss"]))
+            job.log(**losses)
+            self._meters.add(**losses)
+        job.log(lr=self._optimizers[0].param_groups[0]["lr"])
+        self._clip()
+        scale = scaler.get_scale()
+        for optimizer in self._optimizers:
+            scaler.step(optimizer)
+        scaler.update()
+        if scaler.get_scale() >= scale:  # or else the step overflowed and was skipped
+            _advance(self.step_schedulers)
+
+    def _weighed(self, result: Any) -> dict[str, torch.Tensor]:
+        """With the weighted sum as `loss`."""
+        losses = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        for key in self.loss_weights.keys() - losses.keys():
+            raise UsageError(f"loss_weights has {key!r}, and the step gave no such loss{did_you_mean(key, losses)}")
+        weights = {key: float(key == "loss" or "loss" not in losses) for key in losses} | dict(self.loss_weights)
+        total = sum(loss * weights[key] for key, loss in losses.items() if weights[key] and _has_gradient(loss))
+        if not isinstance(total, torch.Tensor) or total.numel() != 1:
+            raise UsageError("a Trainer's step returns the batch's mean loss, with its graph, or a dict of such losses")
+        return {"loss": total} | {key: loss for key, loss in losses.items() if key != "loss"}
+
+    def _clip(self) -> None:
+        if self.clip_norm is None and self.clip_value is None:
+            return
+        for optimizer in self._optimizers:
+            self._scaler.unscale_(optimizer)
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        parameters = list(dict.fromkeys(parameter for group in groups for parameter in group["params"]))
+        if self.clip_value is not None:
+            nn.utils.clip_grad_value_(parameters, self.clip_value)
+        if self.clip_norm is not None:
+            self.job.log(gradient_norm=nn.utils.clip_grad_norm_(parameters, self.clip_norm))
+
+    def _validate(self, validation: Validation) -> None:
+        scores = self.job.validate(
+            validation.loader,
+            lambda batch: self._call(validation.score, batch),
+            limit=validation.limit,
+            rank_zero=validation.rank_zero,
+        )
+        self.scores.clear()
+        self.scores.update(scores)
+        self.job.log(**{f"validation/{key}": score for key, score in scores.items() if isinstance(score, float)})
+        if (monitor := validation.monitor) and self.best:
+            if monitor not in scores:
+                raise UsageError(f"validation gave no score called {monitor!r}{did_you_mean(monitor, scores)}")
+            self.best.update(scores[monitor])
+            for scheduler in self._schedulers:
+                if isinstance(scheduler, ReduceLROnPlateau):
+                    scheduler.step(scores[monitor])
+
+    def _call(self, function: Callable[[Any], Any], batch: Any) -> Any:
+        device = self.job.device
+        with torch.autocast(device.type, self.precision, enabled=self.precision != torch.float32):
+            return function(to_device(batch, device))
+
+
+def _listed(given: Item | Sequence[Item]) -> list[Item]:
+    return list(given) if isinstance(given, Sequence) else [given]
+
+
+def _has_gradient(loss: Any) -> bool:
+    return isinstance(loss, torch.Tensor) and loss.requires_grad
+
+
+def _advance(schedulers: LRScheduler | Sequence[LRScheduler]) -> None:
+    for scheduler in _listed(schedulers):
+        if not isinstance(scheduler, ReduceLROnPlateau):
+            scheduler.step()
