@@ -154,7 +154,9 @@ def test_a_trial_of_a_sweep_resumes_itself_and_never_another(host):
 
     _, clean = sweep("0.0001,0.01", "--run-dir=clean")
     assert len(set(clean)) == 2
-    assert sweep("0.0001,0.01", "--max-restarts=0", faults=[Fault("after step", 33, 1)], code=1)[1] == clean[:1]
+    faults = [Fault("after step", 7, 1, "raise"), Fault("after step", 33, 1)]
+    run, finished = sweep("0.0001,0.01", "--max-restarts=1", faults=faults, code=1)
+    assert finished == clean[:1] and "resumed at step 7" in run.output
     assert "but the script begins" in sweep("0.0001,0.02", code=2)[0].output
     run, resumed = sweep("0.0001,0.01")
     assert resumed == clean and "resumed at step 33" in run.output

@@ -1,5 +1,7 @@
 """A worker's link to whoever keeps its snapshots, and that link when a daemon does."""
 
+import os
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -84,6 +86,8 @@ class Link(Protocol):
 class DaemonLink:
     def __init__(self) -> None:
         last_words.install()
+        if "hydra" in sys.modules:  # or it would turn every exception into a bare exit, and hide the first cause
+            os.environ.setdefault("HYDRA_FULL_ERROR", "1")
         self._channel = connect_to_daemon()
         self._channel.send(Hello())
         answer = self._channel.receive(_WELCOME_TIMEOUT)

@@ -27,10 +27,13 @@ from perdure.events import Notice
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 _fits = itertools.count(1)
+_failed_trials: list[BaseException] = []
 
 
 def LightningCallback() -> Any:
     """For the `callbacks` of a Lightning `Trainer`, under whichever name the script has imported that."""
+    if _failed_trials:  # Hydra goes on to the next trial, which would leave the failed one behind for good
+        raise _failed_trials[0]
     return _subclass(_Callback, "Callback", _imported())()
 
 
@@ -64,6 +67,10 @@ class _Callback:
         if self._job._tracked.replaying:
             trainer.num_sanity_val_steps = 0
 
+    def on_exception(self, trainer: Any, module: Any, error: BaseException) -> None:
+        if self._fit and self._fit.trial:
+            _failed_trials.append(error)
+
     def on_before_backward(self, trainer: Any, module: Any, loss: torch.Tensor) -> None:
         """What `job.backward` does, for a backward pass that Lightning makes."""
         if feed := self._job._loops.feed:
@@ -94,7 +101,8 @@ class _Fit:
         self._loop = trainer.fit_loop
         number = next(_fits)
         self._suffix = f"-{number}" if number > 1 else ""
-        self._name = f"train{self._suffix}{_trial(job)}"
+        self.trial = _trial(job)
+        self._name = f"train{self._suffix}{self.trial}"
 
     def run(self) -> None:
         """In place of the fit loop's own."""
