@@ -39,7 +39,7 @@ def assert_resumed_whole_on_fresh_data(host):
         (t.header.rank, record.place.step): record.batch for t in traces for record in t.records() if record.batch
     }
     assert len(set(batches.values())) == len(batches) > 200  # no rank or epoch repeats another's
-    assert len(list(host.run_dir.glob("launches/*"))) <= 1
+    assert len(list(host.run_dir.glob("launches/*"))) == 1
 
 
 def named(host, name):
@@ -70,7 +70,8 @@ def test_multi_optimizer(host):
     assert notes.exists()
     accuracy = readers.tensorboard_points(host.run_dir / "tensorboard", "validation/accuracy")
     assert [step for step, _ in accuracy] == [40, 80, 120, 160, 200] and accuracy[-1][1] > 0.8
-    assert readers.tensorboard_events(host.run_dir / "tensorboard").Images("reconstructions")
+    images = readers.tensorboard_events(host.run_dir / "tensorboard").Images("reconstructions")
+    assert {image.step for image in images} >= {40, 120, 160, 200}  # the one at 80 may not have reached the disk
     assert [named(host, name) for name in ("after-3-epochs", "after-100-steps", "current", "final")] == [
         72,
         100,
@@ -100,7 +101,8 @@ def test_lightning_hydra(host):
     logged = host.logged()
     assert logged["accuracy"][125] > 0.9 and list(logged["loss_step"]) == list(range(1, 141))
     assert readers.wandb_points(host.run_dir, "lr-AdamW") == list(logged["lr-AdamW"].items())
-    assert list(host.run_dir.glob("wandb/offline-run-*/files/media/images/guesses*"))
+    pictured = [step for step, row in readers.wandb_history(host.run_dir) if any("guesses" in key for key in row)]
+    assert pictured == [50, 75, 100, 125]  # the one at 25 went with the first start's folder
     assert list(host.folder.rglob("overrides.yaml")) == [host.run_dir / "hydra/.hydra/overrides.yaml"]
 
 
@@ -143,6 +145,17 @@ def test_each_passes_the_drill(host, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_each_runs_under_plain_python(host, name):
     assert "nothing is saved" in host.launch(sys.executable, script(name)).finish().output
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(("weights_only", "first_step"), [(False, 26), (True, 1)])
+def test_lightning_hydra_starts_from_a_checkpoint_of_lightnings(host, weights_only, first_step):
+    host.run("--run-dir=first", script("lightning_hydra"), "trainer.max_epochs=1", ranks=1)
+    (path,) = host.folder.glob("first/**/*.ckpt")
+    overrides = [f"start_from='{path}'", f"weights_only={weights_only}", "trainer.max_epochs=2"]
+    host.run(script("lightning_hydra"), *overrides, ranks=1)
+    losses = host.logged()["loss_step"]
+    assert list(losses) == list(range(first_step, 51)) and losses[first_step] < 1.5  # from nothing it is 2.3
 
 
 @pytest.mark.soak

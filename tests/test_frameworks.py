@@ -14,7 +14,7 @@ def script(job, name="fit", **options):
 @pytest.mark.parametrize(
     ("ranks", "options"),
     [
-        (3, {"package": "pytorch_lightning"}),
+        (3, {"package": "pytorch_lightning", "average": True}),
         (2, {"loader": "global", "accumulate_grad_batches": 2, "limit_train_batches": 5, "max_steps": 7}),
         (1, {"loader": "unsized", "precision": "bf16-mixed", "max_epochs": 9, "patience": 2}),
         (1, {"loader": "several", "val_check_interval": 2, "reload_dataloaders_every_n_epochs": 1}),
@@ -62,5 +62,19 @@ def test_hugging_faces_trainer_resumes_exactly_and_ends_as_it_does_without_the_c
     clean = forked.assert_exact(script, only=[("step", 2), ("epoch", 5), ("step", 10), ("step", 13)], **options)
     assert forked.logged() == forked.logged("clean") and list(forked.logged()["eval_loss"]) == [5, 10, 15]
     assert forked.run(script, run_dir="stock", protected=False, **options) == clean
-    with pytest.raises(UsageError, match="began on 2 ranks and now has 1"):
+    with pytest.raises(UsageError, match="from a global batch of 2 x 4 to one of 1 x 4"):
         forked.run(script, name="train_gpt")
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_hugging_faces_max_steps_can_be_raised_and_changes_nothing(forked, streamed):
+    options = {"name": "train_gpt", "streamed": streamed, "lr_scheduler_type": "constant", "eval_strategy": "no"}
+    forked.run(script, max_steps=4, **options)
+    forked.run(script, max_steps=12, crash_at=("step", 7), **options)
+    ((weights, _),) = forked.run(script, max_steps=12, **options)
+    assert weights == forked.run(script, max_steps=12, run_dir="stock", protected=False, **options)[0][0]
+
+
+def test_lightning_goes_on_after_its_time_is_up_only_if_it_is_given_more(forked):
+    steps = [forked.run(script, max_time={"seconds": seconds})[0][1] for seconds in (0, 0, 3600)]
+    assert steps[0] == steps[1] < 9 < steps[2]

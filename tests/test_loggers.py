@@ -19,7 +19,7 @@ SCRIPT = """
 
     class Mock(perdure.Logger):
         def open(self, run_id, run_dir, step):
-            print("opened", run_id, "at", job.resumed and begun)
+            print("opened", run_id, "at", step)
             rows = [json.loads(line) for line in open("mock")] if os.path.exists("mock") else []
             self.client = open("mock", "w", buffering=1)
             self.write(rows := [row for row in rows if row[0] <= step])
@@ -37,11 +37,14 @@ SCRIPT = """
     job = perdure.init()
     perdure.engine.logs.logbook._MOST_STEPS = 4
     begun = job.step
-    for logger in (Mock(), perdure.TensorBoard(), perdure.WandB(project="test")):
+    for logger in (Mock(), board := perdure.TensorBoard(), wandb := perdure.WandB(project="test")):
         job.log_to(logger).use(lambda client: None)
     for epoch in job.epochs(1):
         for _ in job.steps(range(60)):
             job.log(loss=job.step + job.rank, attempt=int(os.environ["TORCHELASTIC_RESTART_COUNT"]))
+            if job.step % 5 == 4:
+                board.use(lambda writer: (writer.add_scalar("direct", 1, job.step + 1), writer.flush()))
+                wandb.attach(note=job.step)
             # Steps that are about to be lost reach the loggers first.
             while job.rank == 0 and job.step == 44 and not begun and not has_step_30():
                 time.sleep(0.01)
@@ -55,7 +58,7 @@ def test_curves_do_not_double_back_and_have_no_gaps(host):
     faults = [Fault("before step", 45, 0), Fault("after step", 52, 1)]
     run = host.run("--snapshot-every=25", "train.py", ranks=2, faults=faults)
     run_id = json.loads((host.run_dir / "run.json").read_text())["run_id"]
-    assert all(f"opened {run_id} at {step}\n" in run.output for step in (False, 25, 50))
+    assert all(f"opened {run_id} at {step}\n" in run.output for step in (-1, 25, 50))
 
     attempts = [(step, 0 if step <= 25 else 1 if step <= 50 else 2) for step in range(1, 61)]
     expected = {"loss": [(step + 1, step + 0.5) for step in range(60)], "attempt": attempts}
@@ -65,6 +68,8 @@ def test_curves_do_not_double_back_and_have_no_gaps(host):
         assert [(step, values[name]) for step, values in mock if name in values] == points
         assert readers.tensorboard_points(host.run_dir / "tensorboard", name) == points
         assert readers.wandb_points(host.run_dir, name) == points
+    assert readers.tensorboard_points(host.run_dir / "tensorboard", "direct") == [(s, 1) for s in range(5, 61, 5)]
+    assert readers.wandb_points(host.run_dir, "note") == [(55, 54), (60, 59)]
     assert {record.run.run_id for record in readers.wandb_records(host.run_dir)} == {"", run_id}
 
 

@@ -167,7 +167,7 @@ def test_each_different_launch_is_recorded_once_and_a_changed_config_is_named(fo
     for name in "ab":
         (forked.folder / name).mkdir()
         (forked.folder / name / "net.py").write_text(name)
-    for rate in (0.1, 0.1, 0.2):
+    for rate in (0.1, 0.2, 0.2, 0.1):
         forked.run(recording, rate=rate, folder=forked.folder)
     assert "changed since the last start: the config's rate" in forked.output
     launches = list(forked.run_dir.glob("launches/*"))
@@ -179,16 +179,18 @@ def test_each_different_launch_is_recorded_once_and_a_changed_config_is_named(fo
 
 
 def capped(job, total):
-    ends = []
-    job.track(ends=ends)
+    ends, batches = [], []
+    job.track(ends=ends, batches=batches)
     for _ in job.epochs(total=total):
-        for _ in job.steps(range(3)):
+        batches.append("top")
+        for batch in job.steps(range(3)):
             point("step", job.step)
+            batches.append(batch)
         point("epoch", job.epoch)
-        ends.append(job.step)
-    return ends
+        ends += [job.step] * (not job.cut_short)
+    return ends, batches
 
 
-def test_a_total_of_steps_ends_its_epoch_and_can_be_raised_later(forked):
-    assert forked.assert_exact(capped, total=5) == [[3, 5]]
-    assert forked.run(capped, total=9) == [[3, 5, 8, 9]]
+def test_a_total_of_steps_leaves_its_epoch_open_so_that_raising_it_changes_nothing(forked):
+    assert forked.assert_exact(capped, total=5) == [([3], ["top", 0, 1, 2, "top", 0, 1])]
+    assert forked.run(capped, total=9) == [([3, 6, 9], ["top", 0, 1, 2] * 3)]

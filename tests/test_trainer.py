@@ -41,11 +41,12 @@ def by_hand(clip):
             clip(model.parameters(), 0.5)
             for stepper in (*optimizers, each_step):
                 stepper.step()
-        each_epoch.step()
+        if count == 3:
+            each_epoch.step()
     return torch.cat([parameter.flatten() for parameter in model.parameters()]).tolist()
 
 
-def by_trainer(job, plain=False, **options):
+def by_trainer(job, plain=False, steps=7, **options):
     model, optimizers, each_step, each_epoch = parts()
     schedulers = {"step_schedulers": each_step, "epoch_schedulers": [each_epoch]}
     trainer = perdure.Trainer(
@@ -54,7 +55,7 @@ def by_trainer(job, plain=False, **options):
         lambda batch: losses_of(model, batch),
         **{"loss_weights": {"size": 0.1}} | schedulers | options,
     )
-    trainer.fit(DataLoader(DATA, 10) if plain else perdure.Loader(DATA, 10), epochs=5, steps=7)
+    trainer.fit(DataLoader(DATA, 10) if plain else perdure.Loader(DATA, 10), epochs=5, steps=steps)
     return torch.cat([parameter.flatten() for parameter in model.parameters()]).tolist()
 
 
@@ -69,7 +70,7 @@ def by_trainer(job, plain=False, **options):
 def test_it_trains_as_the_plain_loop_does(forked, ranks, options, clip):
     assert forked.run(by_trainer, ranks=ranks, **options) == [pytest.approx(by_hand(clip), abs=1e-5)] * ranks
     logged = forked.logged()
-    assert list(logged["epoch/loss"]) == [3, 6, 7]
+    assert list(logged["epoch/loss"]) == [3, 6]
     assert logged["loss"] == pytest.approx({s: logged["fit"][s] + 0.1 * logged["size"][s] for s in range(1, 8)})
     first = list(logged["loss"].values())[:3]
     assert logged["epoch/loss"][3] == pytest.approx((10 * first[0] + 10 * first[1] + 6 * first[2]) / 26)
@@ -113,6 +114,34 @@ def test_it_resumes_exactly_with_mixed_precision_validation_and_early_stopping(f
     assert rate == pytest.approx(1e-4)
     assert scheduled < steps if precision == torch.float16 else scheduled == steps  # an overflow skips the scheduler
     assert (forked.run_dir / "checkpoints" / "best").resolve().name.startswith("step-000000000")
+
+
+def test_a_cap_that_is_raised_later_changes_nothing(forked):
+    forked.run(by_trainer, steps=4)
+    assert forked.run(by_trainer, steps=8) == forked.run(by_trainer, run_dir="clean", steps=8)
+
+
+def in_stages(job):
+    """Patience runs out in the first."""
+    model, optimizers, *_ = parts()
+
+    def step(batch):
+        point(job.step)
+        return losses_of(model, batch)
+
+    validation = perdure.Validation(
+        perdure.Loader(DATA, 9), lambda _: {"step": job.step}, first=True, monitor="step", patience=2
+    )
+    return [
+        perdure.Trainer(model, optimizer, step).fit(
+            perdure.Loader(DATA, 10), epochs=9, validation=validation, name=name
+        )
+        for name, optimizer in zip("ab", optimizers, strict=True)
+    ], bits(model)
+
+
+def test_stages_have_their_own_trainers_scores_and_patience(forked):
+    assert forked.assert_exact(in_stages, only=[(4,), (6,), (8,)])[0][0] == [{"step": 6}, {"step": 12}]
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ class Classifier(pl.LightningModule):
         if number == 0:
             strip = (torch.cat(list(images[:8, 0]), 1) * 255).byte().cpu().numpy()
             caption = " ".join(map(str, guesses[:8].tolist()))
-            self.tracker.use(lambda run: run.log({"guesses": wandb.Image(strip, caption=caption)}, commit=False))
+            self.tracker.attach(guesses=wandb.Image(strip, caption=caption))
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), lr=self.config.learning_rate)

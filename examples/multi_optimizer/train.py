@@ -105,6 +105,7 @@ def main():
     held_out = DataLoader(TensorDataset(images[:300], labels[:300]), batch_size=100)
 
     job = perdure.init()
+    job.record(options)
     torch.manual_seed(job.rank)
     model = Model().to(job.device)
     optimizers = {

@@ -20,6 +20,9 @@ class Caps(NamedTuple):
     def allow_a_step(self, loop: Loop, name: str) -> bool:
         return loop.steps < _bound(self.steps) and loop.passes[name] < _bound(self.steps_an_epoch)
 
+    def cut(self, loop: Loop) -> bool:
+        return loop.steps >= _bound(self.steps)
+
     def steps_left(self, loop: Loop, length: int | None) -> int | None:
         """If that can be known, given the loader's `length`."""
         each = min(_bound(length), _bound(self.steps_an_epoch)) if len(loop.passes) == 1 else math.inf

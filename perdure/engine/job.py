@@ -118,6 +118,11 @@ class Job:
         """Steps completed in the current epoch. Unlike `enumerate`, it does not start over after a resume."""
         return sum(self._loops.current.passes.values())
 
+    @property
+    def cut_short(self) -> bool:
+        """Whether the epoch's steps were ended early, by `stop` or by a total. Such an epoch is not complete."""
+        return self._loops.cut_short
+
     def track(self, /, **objects: Any) -> None:
         """Save these objects with every snapshot, and restore them now if there is a past. Collective.
 
@@ -190,7 +195,7 @@ class Job:
         """Give `logger` all that is logged, one value a step however often the job restarts. Returns it."""
         if not isinstance(logger, Logger):
             raise UsageError(f"job.log_to takes a perdure.Logger, such as perdure.TensorBoard(), not {logger!r:.200}")
-        self._logbook.follow_with(logger)
+        self._logbook.follow_with(logger, lambda: self._step_under_way)
         return logger
 
     def meters(self, name: str = "train") -> Meters:

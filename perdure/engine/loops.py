@@ -41,7 +41,7 @@ class Loops:
         self._caps: Caps | None = None  # while `epochs` runs
         self._entered: set[str] = set()
         self._passes_entered: set[str] = set()
-        self.cut_short = False  # the epoch, by `job.stop`
+        self.cut_short = False  # the epoch, by `job.stop` or a total of steps
         self._last_pass: Callable[[], Generator[Any, None, bool] | None] = lambda: None
 
     @property
@@ -59,6 +59,7 @@ class Loops:
         if not mid_epoch and not self._has_work(caps.allow_an_epoch(loop)):
             self._tracked.arrive()
             return
+        mid_epoch |= self._tracked.replaying and loop.open_pass is not None  # a total that cut it has been raised
         self._caps = caps
         yield from self._run(name, self._each_epoch(caps, mid_epoch))
 
@@ -114,6 +115,7 @@ class Loops:
         position.loop, position.loop_ended = name, False
         self._tracked.at_rest = False
         self._passes_entered.clear()
+        self.cut_short = False
         self._tracked.wrappers.settle()
         self._boundaries.signals.catch()
         try:
@@ -145,7 +147,6 @@ class Loops:
             if self._tracked.replaying:
                 raise UsageError(f"the run was saved in job.steps(name={loop.open_pass!r}), which the script skipped")
             if self.cut_short:
-                loop.open_pass = None
                 return
             if caps.epochs is None and not any(loop.passes.values()):
                 raise UsageError(f"epoch {loop.epoch} had no step, so the loop would never end")
@@ -180,7 +181,7 @@ class Loops:
         if name in self._passes_entered:
             raise UsageError(f"job.steps({name=}) has already run in this epoch; give each its own name=")
         self._passes_entered.add(name)
-        if name != loop.open_pass and (tracked.replaying or position.stopped):
+        if name != loop.open_pass and (tracked.replaying or position.stopped or self.cut_short):
             return False
         key, feed, length = f"{position.loop}/{name}", make_feed(loader), length_of(loader)
         loop.open_pass = name
@@ -203,7 +204,7 @@ class Loops:
                 yield from self._step(feed, batch, name)
                 last = loop.passes[name] == length or not caps.allow_a_step(loop, name)
                 self._cross(Boundary.STEP, epoch_ending=self._caps is not None and last)
-        self.cut_short = position.stopped and loop.passes[name] != length
+        self.cut_short = (position.stopped or caps.cut(loop)) and loop.passes[name] != length
         return loop.passes[name] == length
 
     def _step(self, feed: Feed, batch: Any, name: str) -> Iterator[Any]:

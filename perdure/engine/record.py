@@ -15,6 +15,7 @@ from perdure.engine.adapters.base import some
 from perdure.engine.adapters.values import attributes_of, has_attributes
 from perdure.errors import UsageError
 from perdure.files import scratch_name
+from perdure.redaction import Redactor
 from perdure.state.outlines import flatten
 from perdure.state.values import MAX_DEPTH
 
@@ -24,7 +25,7 @@ _MAX_FILE_SIZE = 1 << 26
 
 def contents(config: Any, files: Iterable[str | os.PathLike[str]]) -> dict[str, bytes]:
     """By name. Files that share one keep as much of their paths as tells them apart."""
-    found = {"command.sh": os.fsencode(shlex.join(sys.orig_argv) + "\n")}
+    found = {"command.sh": os.fsencode(Redactor(sys.orig_argv)(shlex.join(sys.orig_argv)) + "\n")}
     if config is not None:
         found[_CONFIG] = yaml.safe_dump(_plain(config), allow_unicode=True, sort_keys=False).encode()
     script = getattr(sys.modules["__main__"], "__file__", None)
@@ -44,16 +45,15 @@ def contents(config: Any, files: Iterable[str | os.PathLike[str]]) -> dict[str, 
 def keep(run_dir: Path, files: dict[str, bytes]) -> str | None:
     """Write a folder under `launches` unless one has just this. Returns the config's keys that differ from the last."""
     launches, digest = run_dir / "launches", xxhash.xxh32_hexdigest(repr(files).encode())
-    if any(launches.glob(f"[0-9]*-{digest}")):
-        return None
-    last = max(launches.glob(f"[0-9]*/{_CONFIG}"), default=None)
-    folder = launches / f"{time.strftime('%Y%m%d-%H%M%S')}-{digest}"
-    scratch = scratch_name(folder)
-    for name, content in files.items():
-        (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-        (scratch / name).write_bytes(content)
-    scratch.rename(folder)
-    if not last or _CONFIG not in files:
+    last = max(launches.glob(f"[0-9]*/{_CONFIG}"), key=lambda path: path.parent.stat().st_mtime_ns, default=None)
+    if not (folder := next(launches.glob(f"[0-9]*-{digest}"), None)):
+        scratch = scratch_name(folder := launches / f"{time.strftime('%Y%m%d-%H%M%S')}-{digest}")
+        for name, content in files.items():
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            (scratch / name).write_bytes(content)
+        scratch.rename(folder)
+    os.utime(folder)
+    if not last or last.parent == folder or _CONFIG not in files:
         return None
     then, now = (dict(flatten(yaml.safe_load(text))) for text in (last.read_bytes(), files[_CONFIG]))
     changed = {key for key in then | now if repr(then.get(key)) != repr(now.get(key))}

@@ -5,7 +5,6 @@ import secrets
 import signal
 import sys
 from concurrent.futures import wait
-from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -17,6 +16,7 @@ from perdure.events import Event, Notice, RunStarted, StopRequested, printable
 from perdure.findings import Finding
 from perdure.monitoring.narrator import Narrator
 from perdure.protocol import Backlog, Stop, Tainted, Welcome
+from perdure.redaction import Redactor
 from perdure.run_dir import Launch, RunDir
 from perdure.state import locations
 from perdure.state.checkpoints import Checkpoints
@@ -49,7 +49,7 @@ class SoloLink:
         self.backlog = Backlog()
         self.slots: list[Slot] = []
         self._group = group
-        self._say = Narrator(partial(print, file=sys.stderr))
+        self._say = Narrator(lambda line: print(Redactor(sys.argv)(line), file=sys.stderr))
         self._run_dir: RunDir | None = None
         self._keeper = Keeper(1, self._say)
         self._scribe: Scribe | None = None

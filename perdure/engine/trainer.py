@@ -13,11 +13,15 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from perdure.engine.job import init
 from perdure.engine.loader import Loader
 from perdure.engine.metrics.best import Best
+from perdure.engine.metrics.meters import Meters
+from perdure.engine.naming import suffixes
 from perdure.errors import UsageError, did_you_mean
 from perdure.state.shards import is_dtensor
 from perdure.torch_private import to_device
 
 Item = TypeVar("Item")
+
+_suffixes = suffixes()
 
 
 @dataclass(frozen=True)
@@ -38,8 +42,8 @@ class Validation:
     def __post_init__(self) -> None:
         if self.every != "epoch" and (not isinstance(self.every, int) or self.every < 1):
             raise UsageError(f"every is 'epoch' or a positive number of steps, not {self.every!r}")
-        if self.patience is not None and not self.monitor:
-            raise UsageError("patience needs monitor=, the name of the score to watch")
+        if self.patience is not None and not (self.monitor and self.patience >= 1):
+            raise UsageError("patience is a positive number, and needs monitor=, the name of the score to watch")
 
 
 @dataclass(eq=False)
@@ -70,14 +74,15 @@ class Trainer:
         self.job = job = init()
         if job.exact and self.micro_batch_size is None:
             raise UsageError("in exact mode a Trainer needs a micro_batch_size, which does not go by the ranks")
-        self.scores: dict[str, Any] = {}  # of the last validation
+        self._scores: dict[str, dict[str, Any]] = {}  # of each stage's last validation
         self.best: Best | None = None
         self._optimizers = _listed(self.optimizers)
         self._scaler = torch.amp.GradScaler(job.device.type, enabled=self.precision == torch.float16)
         self._schedulers = [*_listed(self.step_schedulers), *_listed(self.epoch_schedulers)]
-        self._meters = job.meters("trainer")
-        job.track(model=self.model, optimizer=self.optimizers, scaler=self._scaler, scores=self.scores)
-        job.track(**{f"scheduler.{number}": scheduler for number, scheduler in enumerate(self._schedulers)})
+        parts: dict[str, Any] = {"model": self.model, "optimizer": self.optimizers, "scheduler": self._schedulers}
+        parts |= {"scaler": self._scaler, "scores": self._scores}
+        suffix = next(_suffixes)
+        job.track(**{name + suffix: part for name, part in parts.items()})
 
     def fit(
         self,
@@ -93,20 +98,30 @@ class Trainer:
         self._check(loader, validation)
         if validation and validation.monitor:
             checkpoint = "best" if name == "train" else f"best-{name}"
-            self.best = job.best(checkpoint, mode=validation.mode, patience=validation.patience)
-        self.model.train()
-        if validation and validation.first:
-            self._validate(validation)
+            self.best = job.best(checkpoint, mode=validation.mode)
+        if not self.model.training:
+            self.model.train()
+        if validation and validation.first and name not in self._scores:
+            self._validate(validation, name)
         for _ in job.epochs(epochs, total=steps, name=name):
-            for micro_batches in self._steps(loader):
-                self._learn(micro_batches)
-                if validation and validation.every != "epoch" and (job.step + 1) % validation.every == 0:
-                    self._validate(validation)
-            job.log(**{f"epoch/{key}": mean for key, mean in self._meters.take().items()})
+            if not self._train_an_epoch(loader, validation, name):
+                break
+        return dict(self._scores.get(name, {}))
+
+    def _train_an_epoch(self, loader: Iterable[Any], validation: Validation | None, name: str) -> bool:
+        """Whether to go on. An epoch that a cap cuts short stays open, so the cap can be raised and change nothing."""
+        job, meters, patient = self.job, self.job.meters(f"trainer-{name}"), True
+        for micro_batches in self._steps(loader):
+            self._learn(micro_batches, meters)
+            due = validation and validation.every != "epoch" and (job.step + 1) % validation.every == 0
+            if validation and due and not (patient := self._validate(validation, name)):
+                break
+        if patient and not job.cut_short:
+            job.log(**{f"epoch/{key}": mean for key, mean in meters.take().items()})
             _advance(self.epoch_schedulers)
             if validation and validation.every == "epoch":
-                self._validate(validation)
-        return dict(self.scores)
+                return self._validate(validation, name)
+        return patient
 
     def _check(self, loader: Iterable[Any], validation: Validation | None) -> None:
         if any(isinstance(s, ReduceLROnPlateau) for s in self._schedulers) and not (validation and validation.monitor):
@@ -127,7 +142,7 @@ class Trainer:
             return self.job.accumulated_steps(loader, size)
         return ([batch] for batch in self.job.steps(loader))
 
-    def _learn(self, micro_batches: Iterable[Any]) -> None:
+    def _learn(self, micro_batches: Iterable[Any], meters: Meters) -> None:
         job, scaler = self.job, self._scaler
         for optimizer in self._optimizers:
             optimizer.zero_grad()
@@ -135,7 +150,7 @@ class Trainer:
             losses = self._weighed(self._call(self.step, batch))
             job.backward(scaler.scale(losses["loss"]))
             job.log(**losses)
-            self._meters.add(**losses)
+            meters.add(**losses)
         job.log(lr=self._optimizers[0].param_groups[0]["lr"])
         self._clip()
         scale = scaler.get_scale()
@@ -168,15 +183,15 @@ class Trainer:
         if self.clip_norm is not None:
             self.job.log(gradient_norm=nn.utils.clip_grad_norm_(parameters, self.clip_norm))
 
-    def _validate(self, validation: Validation) -> None:
+    def _validate(self, validation: Validation, name: str) -> bool:
+        """Whether patience is left. All ranks have the same scores, so they agree."""
         scores = self.job.validate(
             validation.loader,
             lambda batch: self._call(validation.score, batch),
             limit=validation.limit,
             rank_zero=validation.rank_zero,
         )
-        self.scores.clear()
-        self.scores.update(scores)
+        self._scores[name] = scores
         self.job.log(**{f"validation/{key}": score for key, score in scores.items() if isinstance(score, float)})
         if (monitor := validation.monitor) and self.best:
             if monitor not in scores:
@@ -185,6 +200,7 @@ class Trainer:
             for scheduler in self._schedulers:
                 if isinstance(scheduler, ReduceLROnPlateau):
                     scheduler.step(scores[monitor])
+        return not (validation.patience and self.best and self.best.waited >= validation.patience)
 
     def _call(self, function: Callable[[Any], Any], batch: Any) -> Any:
         device = self.job.device

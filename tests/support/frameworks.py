@@ -13,6 +13,7 @@ import transformers
 from torch import nn
 from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torchmetrics.classification import BinaryPrecision, BinaryRecall
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 import perdure
@@ -22,11 +23,6 @@ X = torch.randn(26, 3, generator=torch.Generator().manual_seed(0))
 DATA = TensorDataset(X, X.sum(1, keepdim=True))
 
 gc.freeze()  # or every process that is forked from here would go through all of this at each collection
-
-
-class Unsized(IterableDataset):
-    def __iter__(self):
-        return iter([DATA[index] for index in range(14)])
 
 
 def as_under_torchrun(job):
@@ -43,6 +39,7 @@ def regressor(pl, dropout, on_step):
             super().__init__()
             self.net = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Dropout(dropout), nn.Linear(8, 1))
             self.error = torchmetrics.MeanAbsoluteError()
+            self.signs = torchmetrics.MetricCollection([BinaryPrecision(), BinaryRecall()])  # which share their state
 
         def training_step(self, batch):
             forked.point("step", self.trainer.fit_loop.total_batch_idx)
@@ -51,6 +48,7 @@ def regressor(pl, dropout, on_step):
             self.error(output := self.net(x), y)
             self.log("loss", loss := mse_loss(output, y), on_epoch=True, sync_dist=True)
             self.log("error", self.error, on_step=False, on_epoch=True)
+            self.signs.update((output > 0).long(), (y > 0).long())
             return loss
 
         def validation_step(self, batch):
@@ -75,12 +73,13 @@ def fit(job, package="lightning.pytorch", loader="plain", protected=True, dropou
     loaders = {
         "plain": lambda: DataLoader(DATA, 3, shuffle=True),
         "global": lambda: perdure.Loader(DATA, 5, shuffle=True),
-        "unsized": lambda: DataLoader(Unsized(), 3),
+        "unsized": lambda: DataLoader(Streamed([DATA[index] for index in range(14)]), 3),
         "several": lambda: {"first": DataLoader(DATA, 3), "second": DataLoader(DATA, 5)},
     }
     crashing = pl.callbacks.LambdaCallback(on_train_epoch_end=lambda it, _: forked.point("epoch", it.current_epoch))
     callbacks = [crashing, pl.callbacks.EarlyStopping("worse", patience=patience)]
     callbacks += [perdure.LightningCallback()] * protected
+    callbacks += [pl.callbacks.EMAWeightAveraging(decay=0.5)] if options.pop("average", False) else []
     fitting = {"ckpt_path": options.pop("ckpt_path", None)}
     trainer = pl.Trainer(
         accelerator="cpu",
@@ -92,6 +91,7 @@ def fit(job, package="lightning.pytorch", loader="plain", protected=True, dropou
     )
     trainer.fit(model, loaders[loader](), DataLoader(DATA, 7), **fitting)
     metrics = {name: value.item() for name, value in trainer.callback_metrics.items()}
+    metrics |= {name: value.item() for name, value in model.signs.compute().items()}
     weights = torch.cat([parameter.flatten() for parameter in model.parameters()]).tolist()
     return weights, trainer.global_step, trainer.current_epoch, metrics
 
@@ -108,7 +108,15 @@ class Crashing(transformers.TrainerCallback):
         forked.point("epoch", state.global_step)
 
 
-def train_gpt(job, protected=True, **options):
+class Streamed(IterableDataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        return iter(self.items)
+
+
+def train_gpt(job, protected=True, streamed=False, **options):
     as_under_torchrun(job)
     torch.manual_seed(0)
     model = GPT2LMHeadModel(GPT2Config(vocab_size=20, n_positions=8, n_embd=8, n_layer=1, n_head=2))
@@ -116,7 +124,13 @@ def train_gpt(job, protected=True, **options):
     settings = {"num_train_epochs": 3, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
     settings |= {"logging_steps": 3, "eval_strategy": "epoch", "save_strategy": "no", "warmup_steps": 2}
     arguments = TrainingArguments(job.run_dir / "out", use_cpu=True, learning_rate=0.01, **settings | options)
-    trainer = Trainer(model, arguments, train_dataset=texts, eval_dataset=texts[:6], callbacks=[Crashing()])
+    trainer = Trainer(
+        model,
+        arguments,
+        train_dataset=Streamed(texts) if streamed else texts,
+        eval_dataset=texts[:6],
+        callbacks=[Crashing()],
+    )
     if protected:
         trainer.add_callback(perdure.HuggingFaceCallback(trainer))
     trainer.train()

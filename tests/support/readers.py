@@ -10,7 +10,7 @@ _BLOCK, _HEADER, _ENDS_A_RECORD = 32768, 7, (1, 4)
 
 
 def tensorboard_events(folder):
-    return EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
+    return EventAccumulator(str(folder), size_guidance={"scalars": 0, "images": 0}).Reload()
 
 
 def tensorboard_points(folder, name):

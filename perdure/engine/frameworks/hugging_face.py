@@ -15,10 +15,14 @@ from transformers import TrainerCallback
 from perdure.engine import signals
 from perdure.engine.adapters.base import Bookkeeping
 from perdure.engine.caps import Caps
+from perdure.engine.feeds import length_of
 from perdure.engine.job import init
+from perdure.engine.naming import suffixes
 from perdure.errors import UsageError
 
 _SUMS = ("_total_loss_scalar", "_globalstep_last_logged", "current_flos")
+
+_suffixes = suffixes()
 
 
 class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
@@ -51,17 +55,20 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         if resume_from_checkpoint is not None:
             raise UsageError("perdure resumes by itself: drop resume_from_checkpoint, and see --resume-from")
         optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
-        job.track(model=trainer.model_wrapped, optimizer=optimizer, scheduler=trainer.lr_scheduler)
-        job.track(**({"scaler": scaler} if (scaler := trainer.accelerator.scaler) else {}))
-        job.track(transformers=_State(trainer, job.world_size))
-        size, state = trainer.args.gradient_accumulation_steps, trainer.state
-        windows = _Windows(train_dataloader, size)
+        size, state, suffix = trainer.args.gradient_accumulation_steps, trainer.state, next(_suffixes)
+        windows = _Windows(train_dataloader, size, trainer.args.train_batch_size)
+        parts = {"model": trainer.model_wrapped, "optimizer": optimizer, "scheduler": trainer.lr_scheduler}
+        parts |= {
+            "scaler": trainer.accelerator.scaler,
+            "transformers": _State(trainer, job.world_size, windows.batch_size),
+        }
+        job.track(**{name + suffix: part for name, part in parts.items() if part is not None})
 
         def finished() -> bool:
             return bool(trainer.control.should_training_stop or state.global_step >= state.max_steps)
 
-        caps = Caps(state.num_train_epochs, state.max_steps, arguments["num_update_steps_per_epoch"], finished)
-        for number, epoch in enumerate(job._loops.epochs(caps, "train")):
+        caps = Caps(None, state.max_steps, arguments["num_update_steps_per_epoch"], finished)
+        for number, epoch in enumerate(job._loops.epochs(caps, "train" + suffix)):
             if number:  # the trainer has begun the first itself
                 trainer.control = trainer.callback_handler.on_epoch_begin(trainer.args, state, trainer.control)
             steps: Any = iter(job.steps(windows))
@@ -73,6 +80,8 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
                 "steps_trained_in_current_epoch": job.step_in_epoch * size,
             }
             self._run_epoch(train_dataloader=(), resume_from_checkpoint="", **arguments | place)
+            if state.global_step == state.max_steps and (state.epoch % 1 or length_of(train_dataloader) is None):
+                next(steps, None)  # the epoch stays open, in case max_steps is raised
             steps.close()
         trainer.control.should_training_stop = True
 
@@ -84,9 +93,9 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
 class _Windows:
     """The batches of one optimizer step at a time."""
 
-    def __init__(self, loader: Any, size: int) -> None:
+    def __init__(self, loader: Any, size: int, batch_size: int) -> None:
         self.dataset = loader.dataset
-        self.batch_size = loader.total_batch_size * size // init().world_size
+        self.batch_size = batch_size * size
         self._loader = loader
         self._size = size
 
@@ -104,9 +113,9 @@ class _Windows:
 
 
 class _State(Bookkeeping):
-    def __init__(self, trainer: Any, world_size: int) -> None:
+    def __init__(self, trainer: Any, world_size: int, batch_size: int) -> None:
         self._trainer = trainer
-        self._world_size = world_size
+        self._sizes = [world_size, batch_size]
         self._history = 0, "[]"  # it only grows, so it is encoded again only when it has
 
     def state_dict(self) -> dict[str, Any]:
@@ -115,7 +124,7 @@ class _State(Bookkeeping):
             self._history = len(state["log_history"]), json.dumps(state["log_history"])
         kept = ("epoch", "global_step", "num_input_tokens_seen", "total_flos")
         return {
-            "world_size": self._world_size,
+            "sizes": self._sizes,
             "state": {name: value for name, value in state.items() if name in kept or name.startswith("best_")},
             "history": self._history[1],
             "loss": trainer._tr_loss,
@@ -126,11 +135,9 @@ class _State(Bookkeeping):
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         trainer = self._trainer
-        if saved["world_size"] != self._world_size:
-            raise UsageError(
-                f"the run began on {saved['world_size']} ranks and now has {self._world_size}, which would change the "
-                "global batch of Hugging Face's Trainer"
-            )
+        if saved["sizes"] != self._sizes:
+            then, now = (f"{ranks} x {each:,}" for ranks, each in (saved["sizes"], self._sizes))
+            raise UsageError(f"Hugging Face's Trainer cannot go from a global batch of {then} to one of {now}")
         vars(trainer.state).update(saved["state"], log_history=json.loads(saved["history"]))
         vars(trainer).update(saved["sums"])
         trainer._tr_loss.copy_(saved["loss"])

@@ -21,12 +21,14 @@ from perdure.engine.feeds import length_of
 from perdure.engine.frameworks.lightning_state import LightningState, begin_at_an_epoch
 from perdure.engine.job import Job, init
 from perdure.engine.loader import Loader
+from perdure.engine.naming import suffixes
+from perdure.engine.tracked import PerRank
 from perdure.errors import UsageError
 from perdure.events import Notice
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
-_fits = itertools.count(1)
+_suffixes = suffixes()
 _failed_trials: list[BaseException] = []
 
 
@@ -99,8 +101,7 @@ class _Fit:
         self._job = job
         self._trainer = trainer
         self._loop = trainer.fit_loop
-        number = next(_fits)
-        self._suffix = f"-{number}" if number > 1 else ""
+        self._suffix = next(_suffixes)
         self.trial = _trial(job)
         self._name = f"train{self._suffix}{self.trial}"
 
@@ -173,6 +174,17 @@ class _Fit:
             "datamodule": trainer.datamodule,
             "lightning": (state := LightningState(trainer, loader, self._job.world_size)),
         }
+        inside = set(trainer.lightning_module.modules())
+        for owner in (trainer.lightning_module, *trainer.callbacks):
+            kind = type(owner).__name__
+            if getattr(owner, "_model_contains_batch_norm", False):
+                raise UsageError(f"{kind} adds an epoch for BatchNorm that cannot be resumed; take WeightAveraging")
+            if not type(owner).on_save_checkpoint.__module__.startswith(_PACKAGES):
+                advice = "is not called for snapshots; give what it saves to job.track"
+                self._job._link.emit(Notice(f"{kind}.on_save_checkpoint {advice}"))
+        for number, callback in enumerate(trainer.callbacks):  # an average of the weights, say
+            held = {name: it for name, it in vars(callback).items() if isinstance(it, torch.nn.Module)}
+            objects |= {f"callback-{number}.{name}": PerRank(it) for name, it in held.items() if it not in inside}
         self._job.track(**{name + self._suffix: it for name, it in objects.items() if it is not None and it != []})
         return state
 

@@ -35,6 +35,7 @@ class LightningState(Bookkeeping):
             "counters": {key: counter.state_dict() for key, counter in _counters(trainer.fit_loop)},
             "batches_that_stepped": epoch._batches_that_stepped,
             "should_stop": bool(trainer.should_stop),
+            "max_time": _max_time(trainer),
             "callbacks": {each.state_key: state for each in trainer.callbacks if (state := each.state_dict())},
             "monitored": _on_the_cpu(trainer._logger_connector._callback_metrics),
             "logging": {name: getattr(trainer._logger_connector, name) for name in _LOGGING_PLACE},
@@ -48,7 +49,8 @@ class LightningState(Bookkeeping):
         self._refuse_another_global_batch(*saved["size"])
         for key, counter in _counters(trainer.fit_loop):
             counter.load_state_dict(saved["counters"][key])
-        epoch._batches_that_stepped, trainer.should_stop = saved["batches_that_stepped"], saved["should_stop"]
+        epoch._batches_that_stepped = saved["batches_that_stepped"]
+        trainer.should_stop = saved["should_stop"] and saved["max_time"] == _max_time(trainer)
         for callback in trainer.callbacks:
             if state := saved["callbacks"].get(callback.state_key):
                 callback.load_state_dict(copy.deepcopy(state))
@@ -59,7 +61,7 @@ class LightningState(Bookkeeping):
         for name, metric in _metrics(trainer):
             metric._update_count, states = saved["metrics"].get(name, (0, {}))
             for key, value in states.items():
-                setattr(metric, key, value)
+                setattr(metric, key, copy.deepcopy(value))  # a collection shares states, but only after an update
 
     def _refuse_another_global_batch(self, world_size: int, global_batch_size: int) -> None:
         if world_size != self._world_size and global_batch_size != self._global_batch_size:
@@ -100,7 +102,11 @@ def _counters(loop: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 def _metrics(trainer: Any) -> Iterator[tuple[str, Any]]:
     """Those of torchmetrics, whose state is not in a module's `state_dict`."""
     modules = trainer.lightning_module.named_modules()
-    return ((name, module) for name, module in modules if hasattr(type(module), "metric_state"))
+    return ((name, module) for name, module in modules if hasattr(type(module), "update_count"))
+
+
+def _max_time(trainer: Any) -> list[float | None]:
+    return [callback._duration for callback in trainer.callbacks if hasattr(callback, "time_remaining")]
 
 
 def _on_the_cpu(metrics: dict[str, torch.Tensor]) -> dict[str, Any]:

@@ -3,13 +3,14 @@
 import atexit
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
 from perdure.engine.group import Group
 from perdure.engine.logs.ledger import Ledger, Row
-from perdure.engine.logs.logger import Follower, Logger
+from perdure.engine.logs.logger import Follower, Logger, Run
 from perdure.engine.metrics.means import Means, Value
 from perdure.engine.tracked import Tracked
 from perdure.events import Emit, Notice, printable
@@ -30,7 +31,7 @@ class Logbook:
     def __init__(self, group: Group, tracked: Tracked, run_id: str, run_dir: Path | None, emit: Emit) -> None:
         self._group = group
         self._run_id = run_id
-        self._resumed = tracked.replaying
+        self._resumed_step = tracked.position.step if tracked.replaying else -1
         self._emit = emit
         self._owner = os.getpid()
         self._tracked = tracked
@@ -67,15 +68,16 @@ class Logbook:
             self._ledger.add(rows, final=self._position.step - 1)  # the end of an epoch may add to the newest
         return {name: value for values in rows.values() for name, value in values.items()}
 
-    def follow_with(self, logger: Logger) -> None:
+    def follow_with(self, logger: Logger, step_under_way: Callable[[], int]) -> None:
         if self._group.rank != 0:
             return
         if not self._ledger:
             self._ledger = self._ledger_in(folder := Path("perdure-runs", self._run_id).absolute())
             self._say(f"there is no run directory, so the logs go to {folder}")
         self._ledger.add({}, final=self._position.step - 1)
+        run = Run(self._run_id, self._resumed_step, step_under_way, self._say)
         # A library may end its run in an exit handler of its own, and the handler that is newest runs first.
-        self._followers.append(Follower(logger, self._ledger, self._run_id, self._say, self._close_at_exit))
+        self._followers.append(Follower(logger, self._ledger, run, self._close_at_exit))
 
     def await_loggers(self) -> None:
         """They could not open once Python has begun to exit."""
@@ -100,7 +102,10 @@ class Logbook:
 
     def _ledger_in(self, folder: Path) -> Ledger:
         return Ledger(
-            folder / "metrics.jsonl", self._saved.written if self._resumed else None, self._saved.rows, self._say
+            folder / "metrics.jsonl",
+            self._saved.written if self._resumed_step >= 0 else None,
+            self._saved.rows,
+            self._say,
         )
 
     def _own_values(self) -> dict[str, Value]:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from perdure.engine.logs.ledger import Ledger, Row
 from perdure.errors import UsageError
@@ -13,6 +13,13 @@ from perdure.probe import probe
 
 _OPEN_TIMEOUT = 30.0
 _RETRY_PAUSE = 30.0
+
+
+class Run(NamedTuple):
+    id: str
+    resumed_step: int  # -1 if it is new
+    step_under_way: Callable[[], int]
+    complain: Callable[[str], None]
 
 
 class Logger(ABC):
@@ -36,7 +43,7 @@ class Logger(ABC):
     def close(self) -> None: ...
 
     def use(self, action: Callable[[Any], object]) -> None:
-        """On rank 0, call `action` with the `client`, as for an image or an alert. An error in it is only reported."""
+        """On rank 0, call `action` with the `client`, as for an alert. An error in it is only reported."""
         if self._follower:
             self._follower.use(action)
 
@@ -50,14 +57,12 @@ def import_extra(module: str, extra: str) -> Any:
 
 
 class Follower:
-    def __init__(
-        self, logger: Logger, ledger: Ledger, run_id: str, complain: Callable[[str], None], opened: Callable[[], None]
-    ) -> None:
+    def __init__(self, logger: Logger, ledger: Ledger, run: Run, opened: Callable[[], None]) -> None:
+        self.run = run
         self._logger = logger
         self._ledger = ledger
-        self._run_id = run_id
-        self._complain = complain
         self._opened = opened
+        self._name = type(logger).__name__
         self._open = False
         self._tried = threading.Event()  # to open it, or to wait for that
         self._closing = threading.Event()
@@ -89,7 +94,10 @@ class Follower:
         while True:
             last_try = self._closing.is_set()
             try:
-                held = self._logger.open(self._run_id, self._ledger.path.parent, self._ledger.await_rewind())
+                standing = max(self.run.resumed_step, self._ledger.await_rewind())
+                held = self._logger.open(self.run.id, self._ledger.path.parent, standing)
+                if held > standing == -1:
+                    self.run.complain(f"the logger {self._name} has steps up to {held:,} already, and keeps those")
                 self._opened()
                 self._open = True
                 self._tried.set()
@@ -106,5 +114,6 @@ class Follower:
             self._closing.wait(_RETRY_PAUSE)
 
     def _report(self, error: Exception) -> None:
-        name = type(self._logger).__name__
-        self._complain(f"the logger {name} failed, and training goes on: {type(error).__name__}: {error}"[:500])
+        self.run.complain(
+            f"the logger {self._name} failed, and training goes on: {type(error).__name__}: {error}"[:500]
+        )

@@ -24,7 +24,7 @@ class TensorBoard(Logger):
         with suppress(FileNotFoundError, ValueError):
             held = min(step, int(self._mark.read_text()))
         _await_a_later_name(folder)
-        self.client = self._library.SummaryWriter(folder, purge_step=held + 1)
+        self.client = self._library.SummaryWriter(folder, purge_step=step + 1)
         self._note(held)
         return held
 
