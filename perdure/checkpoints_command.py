@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 import safetensors.torch
 import torch
 
-from perdure.errors import Damaged, UsageError, did_you_mean
+from perdure.errors import CommandParser, Damaged, UsageError, did_you_mean
 from perdure.events import printable
 from perdure.files import scratch_name
 from perdure.monitoring.narrator import Narrator
@@ -24,13 +24,8 @@ from perdure.state.stored import StoredTensor
 _WHERE = "a run directory, a folder or URL of checkpoints, or one checkpoint"
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}; see {self.prog} --help")
-
-
 def main(words: Sequence[str]) -> int:
-    parser = _Parser(prog="perdure checkpoints", description="Look at a run's checkpoints, live or ended.")
+    parser = CommandParser(prog="perdure checkpoints", description="Look at a run's checkpoints, live or ended.")
     commands = parser.add_subparsers(required=True, metavar="list|verify|export")
     listing = commands.add_parser("list", help="show the checkpoints, newest first")
     verifying = commands.add_parser("verify", help="read every file, and exit with 1 if any is damaged")

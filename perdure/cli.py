@@ -8,14 +8,17 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from perdure.errors import UsageError, did_you_mean
+from perdure.redaction import Redactor
 
 _HELP = """\
 usage: perdure run [flags] script.py [arguments]
        perdure drill [flags] script.py [arguments]
+       perdure status [URL|RUN_DIR] [--json]
        perdure checkpoints list|verify|export ...
 
 `run` runs a PyTorch training script as torchrun does, and keeps it alive.
 `drill` shows whether a script resumes exactly.
+`status` shows how a run is doing, or how it ended.
 Each command has its own --help; `perdure --version` gives the version."""
 
 
@@ -23,7 +26,7 @@ def main() -> NoReturn:
     try:
         code = _dispatch(*sys.argv[1:])
     except UsageError as error:
-        print(f"perdure: {' '.join(str(error).split())}", file=sys.stderr)
+        print(f"perdure: {' '.join(Redactor(sys.argv)(str(error)).split())}", file=sys.stderr)
         code = 2
     with suppress(OSError):
         sys.stdout.flush()
@@ -38,6 +41,10 @@ def _dispatch(command: str = "", *words: str) -> int:
             from perdure.drill import command as drill
 
             return drill.main(words)
+        case "status":
+            from perdure import status_command
+
+            return status_command.main(words)
         case "checkpoints":
             from perdure import checkpoints_command
 
@@ -50,7 +57,10 @@ def _dispatch(command: str = "", *words: str) -> int:
             problem = f"unknown command {command!r}" if command else "no command given"
             raise UsageError(
                 problem
-                + (did_you_mean(command, ["run", "drill", "checkpoints"]) or "; try perdure run [flags] script.py")
+                + (
+                    did_you_mean(command, ["run", "drill", "status", "checkpoints"])
+                    or "; try perdure run [flags] script.py"
+                )
             )
     return 0
 

@@ -1,7 +1,9 @@
 """The errors that no retry can mend."""
 
+import argparse
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import NoReturn
 
 
 class UsageError(Exception):
@@ -14,6 +16,11 @@ class Fatal(Exception):
 
 class Damaged(Exception):
     """A stored file is not as it was written."""
+
+
+class CommandParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see {self.prog} --help")
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

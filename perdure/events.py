@@ -48,6 +48,30 @@ class GenerationStarted(_Event, frozen=True):
     restarts: int
 
 
+class Seat(Struct, frozen=True):
+    id: str
+    name: str
+    first_rank: int
+    ranks: int
+
+
+class Seated(_Event, frozen=True):
+    """Who is in the group. The host that has been up the longest *leads*: it speaks for the job in metrics."""
+
+    host: str  # this one's id
+    leader: str
+    seats: list[Seat]
+    max_hosts: int
+
+
+class SparesChanged(_Event, frozen=True):
+    spares: int
+
+
+class Initialized(_Event, frozen=True):
+    """All of this host's workers have called `perdure.init`."""
+
+
 class Regrouped(_Event, frozen=True):
     hosts: int
     world_size: int
@@ -104,6 +128,7 @@ class SnapshotTaken(_Event, frozen=True):
     step: int
     size: int
     stall: float
+    earlier_stalls: float = 0.0  # in a journal, the sum of those that it has left out since the last
 
 
 class SnapshotSkipped(_Event, frozen=True):
@@ -177,6 +202,9 @@ class Notice(_Event, frozen=True):
 Event = (
     RunStarted
     | GenerationStarted
+    | Seated
+    | SparesChanged
+    | Initialized
     | Regrouped
     | Waiting
     | RendezvousChanged

@@ -16,6 +16,7 @@ from perdure.errors import UsageError
 from perdure.events import printable
 from perdure.files import write_atomically
 from perdure.job_lock import JobLock
+from perdure.redaction import Redactor
 
 FORMAT_VERSION = 1
 
@@ -65,7 +66,8 @@ class Launch(Struct, frozen=True):
         if self.script_digest != earlier.script_digest:
             changes.append(f"the text of {self.script}")
         if self.arguments != earlier.arguments:
-            changes.append(f"the arguments (they were: {' '.join(earlier.arguments) or 'none'})")
+            then = Redactor(earlier.arguments)(" ".join(earlier.arguments))
+            changes.append(f"the arguments (they were: {then or 'none'})")
         # A file that did not exist then is no change: the run itself may have written it.
         changes += [
             name for name, digest in earlier.config_digests.items() if self.config_digests.get(name, digest) != digest
@@ -154,7 +156,7 @@ class RunDir:
         self._lock.close()
 
     def journal(self, host_id: str | None) -> Path:
-        """Hosts keep a journal each, for appends to one file do not mix well over NFS."""
+        """The run's, or one host's. A file has one writer at a time, for appends do not mix well over NFS."""
         return self.path / "events" / f"{host_id}.jsonl" if host_id else self.path / "events.jsonl"
 
     def _open_record(self, launch: Launch) -> None:

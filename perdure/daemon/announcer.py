@@ -1,6 +1,7 @@
 """Plans as events. Every host announces the same plans, so all tell the same story."""
 
 import time
+from itertools import accumulate
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -15,10 +16,13 @@ _UNSHARED = (
 
 
 class Announcer:
-    def __init__(self, run_dir: Path, emit: events.Emit) -> None:
+    def __init__(self, run_dir: Path, host_id: str, max_hosts: int, emit: events.Emit) -> None:
         self.last_failure: events.WorkerFailed | None = None
         self._run_dir = events.printable(str(run_dir))
+        self._host_id = host_id
+        self._max_hosts = max_hosts
         self._emit = emit
+        self._seated: tuple[str, list[events.Seat]] | None = None
         self._started = False
         self._last_running: Plan | None = None
         self._unanswered: Plan | None = None  # with a failure, and no restart yet
@@ -34,10 +38,12 @@ class Announcer:
         self._noticed = time.monotonic()
 
     def announce(self, plan: Plan) -> None:
+        self.announce_seats(plan)
         if plan.failure:
             self.last_failure, self._unanswered = plan.failure, plan
             self._failed_at = self._failed_at or self._noticed
-            self._emit(plan.failure)
+            # By this host's clock, and from when it first knew.
+            self._emit(replace(plan.failure, time=time.time() - time.monotonic() + (self._noticed or time.monotonic())))
         if plan.remedy:
             self._emit(events.Notice(plan.remedy))
         self._noticed = None
@@ -56,6 +62,17 @@ class Announcer:
         if not plan.shared:
             self._emit(events.Notice(_UNSHARED))
         self._last_running, self._unanswered = plan, None
+
+    def announce_seats(self, plan: Plan) -> None:
+        firsts = accumulate((card.ranks for card in plan.seats), initial=0)
+        seats = [
+            events.Seat(card.id, card.name, first, card.ranks) for card, first in zip(plan.seats, firsts, strict=False)
+        ]
+        if not seats and self._seated:  # the job is over, and those who were in it last stay on record
+            seats = self._seated[1]
+        if plan.leader and (plan.leader, seats) != self._seated:
+            self._seated = plan.leader, seats
+            self._emit(events.Seated(self._host_id, plan.leader, seats, self._max_hosts))
 
     def relay(self, event: events.Event) -> None:
         """Pass on what the workers publish."""

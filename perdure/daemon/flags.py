@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from torch.distributed.run import get_args_parser
 
 from perdure.cadence import parse_switch
-from perdure.daemon import own_flags
+from perdure.daemon import own_flags, slurm
 from perdure.daemon.config_file import read_config
 from perdure.errors import UsageError, did_you_mean
 
@@ -17,15 +17,15 @@ AddFlags = Callable[[argparse.ArgumentParser], list[argparse.Action]]
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
-    """Flags beat the environment, which beats the config file."""
+    """Flags beat the environment, which beats the config file, which beats SLURM's variables."""
     parser = _Parser()
     flags, command = parser.split(words)
     arguments = parser.defaults()
     given = parser.read(flags, "")
-    from_environment = parser.read_environment()
-    if config := (from_environment | given).get("config"):
-        vars(arguments).update(parser.read_file(Path(config).expanduser()))
-    vars(arguments).update(from_environment | given)
+    chosen = parser.read_environment() | given
+    if config := chosen.get("config"):
+        chosen = parser.read_file(Path(config).expanduser()) | chosen
+    vars(arguments).update(slurm.defaults(os.environ, chosen) | chosen)
     if not command:
         raise UsageError(f"no script given; usage: {parser.usage}")
     arguments.training_script, *arguments.training_script_args = command

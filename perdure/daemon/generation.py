@@ -135,8 +135,11 @@ class Generation:
     def _handle(self, worker: Worker, message: ToDaemon) -> None:
         self._porter.handle(worker, message)
         match message:
-            case Hello() if self._stop:
-                worker.send(self._stop)
+            case Hello():
+                if self._stop:
+                    worker.send(self._stop)
+                if all(each.uses_perdure for each in self.workers):
+                    self._emit(events.Initialized())
             case NameNewest(names):
                 self.late_names.update(names)
             case Published(event):

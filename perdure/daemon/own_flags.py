@@ -9,7 +9,7 @@ from perdure.cadence import Interval, parse_count, parse_seconds, parse_snapshot
 from perdure.daemon.decisions import PATIENCE
 from perdure.daemon.health.limits import HANG_TIMEOUT
 from perdure.findings import parse_compare_every, parse_on_bad_numbers
-from perdure.monitoring.http import DEFAULT_PORT
+from perdure.variables import DEFAULT_PORT
 
 
 def add_to(parser: argparse.ArgumentParser) -> list[argparse.Action]:

@@ -43,6 +43,13 @@ def reap() -> Iterator[tuple[int, int]]:
             yield ended[0], os.waitstatus_to_exitcode(ended[1])
 
 
+def reap_strays(own: int) -> None:
+    """As a container's first process, which inherits whatever `kubectl exec` leaves behind. `own` is not one."""
+    with suppress(ChildProcessError):
+        while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and ended.si_pid != own:
+            os.waitpid(ended.si_pid, 0)
+
+
 def kill_descendants() -> bool:
     """Send SIGKILL to every descendant. Returns whether there were any, zombies included."""
     try:

@@ -6,7 +6,7 @@ import os
 import signal
 import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from perdure import events
@@ -21,7 +21,8 @@ from perdure.daemon.warm.client import ForkServer
 from perdure.daemon.warm.preload import forecast
 from perdure.errors import UsageError
 from perdure.monitoring import http
-from perdure.monitoring.monitor import monitoring
+from perdure.monitoring.monitor import Monitor
+from perdure.redaction import Redactor
 from perdure.run_dir import RunDir, read_record
 from perdure.state import locations
 from perdure.state.folders import open_folder
@@ -33,6 +34,8 @@ _EXIT_CODES = {"finished": 0, "gave up": 1, "refused": 2}
 def run(words: Sequence[str], server: ForkServer) -> int:
     """`server` was started on a guess, and is replaced if the guess was wrong. Returns the exit code."""
     options = Options(flags.parse(words))
+    redact = Redactor(words)
+    redact.add([options.rendezvous.password])
     listener = http.listen(options.http_host, options.http_port)
     if options.alone:
         listen_for_workers(options).close()
@@ -43,7 +46,6 @@ def run(words: Sequence[str], server: ForkServer) -> int:
 
     path, advice = (options.run_dir, None) if options.run_dir else default_run_dir(options.launch)
     run_dir = _open_run_dir(path, options)
-    journal = run_dir.journal(None if options.alone else options.host_id)
     notices: list[events.Event] = [events.Notice(events.printable(text)) for text in (advice, *run_dir.notices) if text]
     archive = RunArchive(run_dir, options.state.start, options.host_id, notices.append)
     step = step_of(archive.look_ahead()) if options.alone else None
@@ -54,9 +56,10 @@ def run(words: Sequence[str], server: ForkServer) -> int:
     notices.append(events.Notice(f"progress and metrics are at {http.url_of(listener)}"))
 
     async def supervise(launcher: Launcher) -> int:
-        async with monitoring(journal, listener) as emit:
-            archive.emit = emit
-            supervisor = Supervisor(options, run_dir, archive, launcher, server, emit)
+        monitor = Monitor(run_dir, options.host_id, options.alone, redact)
+        with closing(monitor), closing(http.Server(listener, monitor)):
+            emit = archive.emit = monitor.emit
+            supervisor = Supervisor(options, run_dir, archive, launcher, server, monitor)
             for number in options.stop_signals:
                 asyncio.get_running_loop().add_signal_handler(number, supervisor.on_signal, number)
             if options.alone:
@@ -68,7 +71,7 @@ def run(words: Sequence[str], server: ForkServer) -> int:
             asyncio.get_running_loop().remove_signal_handler(number)
             signal.signal(number, signal.SIG_IGN)
         if ended.outcome == "gave up" and supervisor.announcer.last_failure:
-            _write_error_file(supervisor.announcer.last_failure)
+            _write_error_file(supervisor.announcer.last_failure, redact)
         return _EXIT_CODES.get(ended.outcome, 128 + supervisor.stop.signal)
 
     processes.adopt_orphans()
@@ -98,9 +101,9 @@ def _open_run_dir(path: Path, options: Options) -> RunDir:
     return RunDir(path, options.launch, checkpoint_dir=elsewhere, start_over=fresh, job=options.lock_name)
 
 
-def _write_error_file(failure: events.WorkerFailed) -> None:
+def _write_error_file(failure: events.WorkerFailed, redact: Redactor) -> None:
     """Where, and as, torchrun leaves the first cause for a scheduler."""
     if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
-        details = {"py_callstack": failure.traceback, "timestamp": str(int(failure.time))}
+        details = {"py_callstack": redact(failure.traceback), "timestamp": str(int(failure.time))}
         with suppress(OSError):
-            Path(path).write_text(json.dumps({"message": {"message": failure.summary, "extraInfo": details}}))
+            Path(path).write_text(json.dumps({"message": {"message": redact(failure.summary), "extraInfo": details}}))

@@ -1,6 +1,8 @@
 """Starting workers through the fork server, warm where that is the same as cold, and ending them all."""
 
 import asyncio
+import os
+import signal
 from collections.abc import Callable
 
 from perdure.daemon import processes
@@ -25,6 +27,9 @@ class Spawner:
         self._emit = emit
         self._corrected: set[tuple[str, str]] = set()
         self._attach(server)
+        if os.getpid() == 1:
+            loop = asyncio.get_running_loop()
+            loop.add_signal_handler(signal.SIGCHLD, lambda: processes.reap_strays(self._server.process.pid))
 
     @property
     def lost(self) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from perdure import events
 from perdure.daemon.announcer import Announcer
 from perdure.daemon.archive import RunArchive
+from perdure.daemon.correspondent import Correspondent
 from perdure.daemon.decisions import End, signal_name
 from perdure.daemon.foreman import Foreman
 from perdure.daemon.launcher import Launcher
@@ -21,6 +22,7 @@ from perdure.daemon.vault import Vault
 from perdure.daemon.waiting import Waiter
 from perdure.daemon.warm.client import ForkServer
 from perdure.errors import UsageError
+from perdure.monitoring.monitor import Monitor
 from perdure.monitoring.narrator import plural
 from perdure.run_dir import RunDir
 from perdure.state.snapshot import SnapshotId
@@ -34,10 +36,11 @@ class Supervisor:
         archive: RunArchive,
         launcher: Launcher,
         server: ForkServer,
-        emit: events.Emit,
+        monitor: Monitor,
     ) -> None:
+        emit = monitor.emit
         self.stop = StopRequest(options.shutdown_timeout)
-        self.announcer = Announcer(run_dir.path, emit)
+        self.announcer = Announcer(run_dir.path, options.host_id, options.rendezvous.max_hosts, emit)
         self._options = options
         self._launcher = launcher
         self._emit = emit
@@ -49,6 +52,7 @@ class Supervisor:
         self._vault = Vault(run_dir, archive.checkpoints, options.ranks, options.state, emit, membership.is_current)
         self._courier = Courier(self._vault, membership.key, lambda: membership.plan.generation, emit)
         membership.on_request = self._courier.answer
+        self._correspondent = Correspondent(membership, monitor)
         self._foreman = Foreman(
             membership=membership,
             vault=self._vault,
@@ -80,6 +84,7 @@ class Supervisor:
                 self._launcher.flush_logs()
             return await (self._conclude(plan) if plan else self._conclude_alone())
         finally:
+            self._correspondent.close()
             await self._membership.close()
 
     async def _take_part(self) -> Plan | None:
@@ -87,6 +92,7 @@ class Supervisor:
         membership, options = self._membership, self._options
         if not await membership.join("perdure run", options.ranks, options.master_addr, lambda: self._own_end):
             return None
+        self.announcer.announce_seats(membership.plan)  # a spare may wait long for the next
         while plan := await self._next_plan():
             self.announcer.announce(plan)
             seat = membership.seat

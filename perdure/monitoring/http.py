@@ -1,18 +1,26 @@
 """The read-only HTTP routes. They are served by the daemon's own loop, so an answer means that it turns."""
 
+import asyncio
 import errno
+import logging
 import socket
+import time
+from contextlib import suppress
+from typing import Any
 
 import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from perdure.errors import UsageError
-from perdure.monitoring.journal import Journal
-from perdure.monitoring.metrics import Metrics
-from perdure.monitoring.progress import Progress
+from perdure.monitoring import page
+from perdure.monitoring.monitor import Monitor
+from perdure.variables import DEFAULT_PORT
 
-DEFAULT_PORT = 29300
+_MAX_CONNECTIONS, _CONNECTION_LIFE = 64, 10.0
+_MAX_HEADERS = 100
+_SHARE_OF_THE_LOOP = 0.1
+_SHORTEST_REST, _LONGEST_REST = 0.005, 0.5
 
 
 def listen(host: str, port: int | None) -> socket.socket:
@@ -34,37 +42,87 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-async def serve(listener: socket.socket, progress: Progress, metrics: Metrics, journal: Journal) -> web.AppRunner:
-    async def healthz(_: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
+class Server:
+    """The routes share the daemon's loop, so connections are let in at a pace that leaves it to the job.
 
-    async def readyz(_: web.Request) -> web.Response:
-        ready = progress.state in ("running", "training")
-        return web.Response(text=f"{progress.state}\n", status=200 if ready else 503)
+    Each gets one answer and a few seconds. When there are too many the oldest goes, so idle ones keep no probe out.
+    """
 
-    async def metrics_text(_: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(metrics.registry), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+    def __init__(self, listener: socket.socket, monitor: Monitor) -> None:
+        self._listener = listener
+        self._monitor = monitor
+        self._open: dict[asyncio.BaseTransport, asyncio.TimerHandle] = {}
+        self._busy = 0.0  # seconds of work that have not been rested for
+        quiet = logging.Logger("perdure.http")  # a bad request is the client's news, and not the job's
+        quiet.disabled = True
+        self._protocols = web.Server(
+            self._answer, logger=quiet, access_log=None, lingering_time=0, max_headers=_MAX_HEADERS
+        )
+        self._accepting = asyncio.create_task(self._accept())
 
-    async def progress_json(_: web.Request) -> web.Response:
-        return _json(progress.report())
+    def close(self) -> None:
+        self._accepting.cancel()
+        for transport in list(self._open):
+            self._drop(transport)
 
-    async def events_json(_: web.Request) -> web.Response:
-        return _json(list(journal.recent))
+    async def _accept(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._listener.setblocking(False)
+        while True:
+            with suppress(OSError):  # it has hung up already, or descriptors are short
+                connection, _ = await loop.sock_accept(self._listener)
+                transport, _ = await loop.connect_accepted_socket(self._protocols, connection)
+                self._open[transport] = loop.call_later(_CONNECTION_LIFE, self._drop, transport)
+            for closed in [each for each in self._open if each.is_closing() and not _is_sending(each)]:
+                self._drop(closed)
+            if len(self._open) > _MAX_CONNECTIONS:
+                self._drop(next(iter(self._open)))
+            rest, self._busy = max(_SHORTEST_REST, self._busy / _SHARE_OF_THE_LOOP), 0.0
+            await asyncio.sleep(min(rest, _LONGEST_REST))
 
-    application = web.Application()
-    application.add_routes(
-        [
-            web.get("/healthz", healthz),
-            web.get("/readyz", readyz),
-            web.get("/metrics", metrics_text),
-            web.get("/progress", progress_json),
-            web.get("/events", events_json),
-        ]
-    )
-    runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
-    await runner.setup()
-    await web.SockSite(runner, listener).start()
-    return runner
+    def _drop(self, transport: Any) -> None:
+        self._open.pop(transport).cancel()
+        transport.abort()
+
+    async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
+        if request.method not in ("GET", "HEAD"):
+            response = web.Response(status=405, text="the routes are read-only\n", headers={"Allow": "GET, HEAD"})
+        elif request.body_exists:
+            response = web.Response(status=413, text="a request has no body here\n")
+        else:
+            status = await self._monitor.status() if request.path == "/status" else None
+            began = time.perf_counter()
+            response = _json(status) if status else self._route(request.path)
+            self._busy += time.perf_counter() - began
+        response.headers.update({"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"})
+        response.force_close()
+        return response
+
+    def _route(self, path: str) -> web.Response:
+        monitor = self._monitor
+        match path:
+            case "/":
+                return web.Response(
+                    text=page.text(), content_type="text/html", headers={"Content-Security-Policy": page.policy()}
+                )
+            case "/healthz":
+                return web.Response(text="ok\n")
+            case "/readyz":
+                state = monitor.progress.state
+                return web.Response(text=f"{state}\n", status=200 if state in ("running", "training") else 503)
+            case "/metrics":
+                monitor.metrics.catch_up()
+                text = generate_latest(monitor.metrics.registry)
+                return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+            case "/progress":
+                return _json(monitor.progress.report())
+            case "/events":
+                return _json(list(monitor.journal.recent))
+        return web.Response(status=404, text="there is no such route\n")
+
+
+def _is_sending(transport: Any) -> bool:
+    return bool(transport.get_write_buffer_size())
 
 
 def _json(value: object) -> web.Response:

@@ -3,16 +3,24 @@
 import os
 import queue
 import threading
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from perdure import events
+from perdure.files import write_atomically
+from perdure.monitoring.progress import MAX_VALUES
+
+MAX_SIZE = 1 << 22
 
 _SAMPLE_INTERVAL = 10.0
 _RECENT = 1000
+_MOST_UNWRITTEN = 10_000
+_KEPT_OF_A_KIND = 1000  # of the frequent ones, when the file is thinned
 _FLUSH_TIMEOUT = 2.0
 _FREQUENT = (
     events.Progressed,
@@ -22,6 +30,11 @@ _FREQUENT = (
     events.CheckpointSkipped,
     events.StepTimes,
 )
+_THINNED = {
+    kind.__name__ for kind in (*_FREQUENT, events.PhaseChanged, events.CheckpointWritten, events.CheckpointFailed)
+}
+_SETTING = (events.RunStarted, events.Seated, events.GenerationStarted, events.LoopStarted)
+_EVENT = msgspec.json.Decoder(events.Event)
 
 
 class Journal:
@@ -38,18 +51,17 @@ class Journal:
 
     def __call__(self, event: events.Event) -> None:
         kind = type(event)
-        if isinstance(event, events.Progressed) and isinstance(
-            before := self._passed_over.get(kind), events.Progressed
-        ):
-            event = msgspec.structs.replace(event, values=before.values | event.values)  # keep the rarely logged
+        if before := self._passed_over.pop(kind, None):
+            event = _merged(before, event)
         if kind in _FREQUENT and event.time - self._last_kept.get(kind, 0) < _SAMPLE_INTERVAL:
             self._passed_over[kind] = event
             return
-        self._passed_over.pop(kind, None)
-        if isinstance(event, events.WorkerFailed | events.RunEnded):  # say how far the run had come
+        if isinstance(event, events.WorkerFailed | events.LoopEnded | events.RunEnded):  # say how far the run had come
             for earlier in sorted(self._passed_over.values(), key=lambda earlier: earlier.time):
                 self._keep(earlier)
             self._passed_over.clear()
+        if isinstance(event, events.GenerationStarted):  # and where it went on
+            self._last_kept.pop(events.Progressed, None)
         self._keep(event)
 
     def close(self) -> None:
@@ -59,14 +71,68 @@ class Journal:
     def _keep(self, event: events.Event) -> None:
         self._last_kept[type(event)] = event.time
         self.recent.append(event)
-        self._lines.put(msgspec.json.encode(event) + b"\n")
+        if self._lines.qsize() < _MOST_UNWRITTEN:
+            self._lines.put(msgspec.json.encode(event) + b"\n")
 
     def _write(self) -> None:
         with suppress(OSError):
             self._path.parent.mkdir(exist_ok=True)
         while line := self._lines.get():
             # A full disk must not stop training. The checkpoint that fails on it says so.
-            with suppress(OSError), self._path.open("a+b") as file:
-                size = file.tell()
-                torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
-                file.write(b"\n" + line if torn else line)
+            with suppress(OSError):
+                with self._path.open("a+b") as file:
+                    size = file.tell()
+                    torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
+                    file.write(b"\n" + line if torn else line)
+                if size + len(line) > MAX_SIZE:
+                    write_atomically(self._path, _thinned(list(read(self._path))))
+
+
+def read(path: Path) -> Iterator[events.Event]:
+    """Without any line that is torn, or of a later version's."""
+    with path.open("rb") as file:
+        file.seek(max(0, os.fstat(file.fileno()).st_size - 2 * MAX_SIZE))
+        for line in file:
+            with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+                yield _EVENT.decode(line)
+
+
+def _merged(earlier: events.Event, later: events.Event) -> events.Event:
+    """`later`, with what would be lost by leaving `earlier` out."""
+    match earlier, later:
+        case events.Progressed(), events.Progressed() if earlier.values:
+            return replace(
+                later, values=earlier.values | later.values if len(earlier.values) < MAX_VALUES else later.values
+            )
+        case events.SnapshotTaken(), events.SnapshotTaken():
+            return replace(later, earlier_stalls=earlier.earlier_stalls + earlier.stall + later.earlier_stalls)
+    return later
+
+
+def _thinned(past: list[events.Event]) -> list[bytes]:
+    """At most half of the limit. Frequent events are spread evenly over the run, and only then do the oldest go."""
+    span = past[-1].time - past[0].time if past else 0.0
+    last_kept: dict[type, float] = defaultdict(float)
+    passed_over: dict[type, events.Event] = {}
+    kept: list[events.Event] = []
+    for event in past:
+        if (kind := type(event)).__name__ in _THINNED:
+            event = _merged(passed_over.pop(kind), event) if kind in passed_over else event
+            if event.time - last_kept[kind] <= span / _KEPT_OF_A_KIND:
+                passed_over[kind] = event
+                continue
+            last_kept[kind] = event.time
+        elif isinstance(event, events.WorkerFailed | events.LoopEnded | events.RunEnded):
+            kept += passed_over.values()
+            passed_over.clear()
+        kept.append(event)
+    kept += passed_over.values()
+    lines, room = [], MAX_SIZE // 2
+    while kept and (room := room - len(line := msgspec.json.encode(kept[-1]) + b"\n")) >= 0:
+        lines.append(line)
+        kept.pop()
+    # What later events are read in the light of.
+    setting = {type(event): event for event in kept if isinstance(event, _SETTING)}
+    return [msgspec.json.encode(event) + b"\n" for event in sorted(setting.values(), key=lambda e: e.time)] + lines[
+        ::-1
+    ]

@@ -1,40 +1,77 @@
 """The daemon's event stream, and all that listens to it."""
 
 import asyncio
-import socket
 import sys
 import threading
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from pathlib import Path
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import Any
 
-from perdure.events import Emit, Event
-from perdure.monitoring import http
-from perdure.monitoring.journal import Journal
+from msgspec.structs import replace
+
+from perdure import events
+from perdure.monitoring import journal
 from perdure.monitoring.metrics import Metrics
 from perdure.monitoring.progress import Progress
+from perdure.monitoring.status import Bulletin, status_of
+from perdure.monitoring.story import Story
 from perdure.monitoring.terminal import Terminal
+from perdure.redaction import Redactor
+from perdure.run_dir import RunDir
+
+_TEXTS = ("text", "summary", "traceback", "reason", "problem", "path")
 
 
-@asynccontextmanager
-async def monitoring(journal_path: Path, listener: socket.socket) -> AsyncIterator[Emit]:
-    """Gives the function that publishes an event. Any thread may call it."""
-    progress, journal = Progress(), Journal(journal_path)
-    metrics, terminal = Metrics(progress), Terminal(sys.stderr, progress)
-    loop, loop_thread = asyncio.get_running_loop(), threading.current_thread()
+class Monitor:
+    def __init__(self, run_dir: RunDir, host_id: str, alone: bool, redact: Redactor) -> None:
+        """The run's journal is kept by whichever host leads. With many, each also keeps one of its own."""
+        self.progress, self.story = Progress(leads=alone), Story()
+        with suppress(OSError):
+            for event in journal.read(run_dir.journal(None)):
+                self.story(event)
+        self.story.break_off()
+        self.metrics = Metrics(self.progress, self.story)
+        self.journal = journal.Journal(run_dir.journal(None if alone else host_id))
+        self.ask_around: Callable[[], Awaitable[Mapping[str, Bulletin]]] | None = None
+        self._runs_journal = None if alone else journal.Journal(run_dir.journal(None))
+        self._host_id = host_id
+        self._redact = redact
+        self._terminal = Terminal(sys.stderr, self.progress)
+        self._loop, self._loop_thread = asyncio.get_running_loop(), threading.current_thread()
 
-    def emit(event: Event) -> None:
-        if threading.current_thread() is loop_thread:
-            for consume in (progress, metrics, journal, terminal):
-                consume(event)
-        else:
+    def emit(self, event: events.Event) -> None:
+        """Any thread may call this."""
+        if threading.current_thread() is not self._loop_thread:
             with suppress(RuntimeError):  # a write that the daemon gave up on has ended after all
-                loop.call_soon_threadsafe(emit, event)
+                self._loop.call_soon_threadsafe(self.emit, event)
+            return
+        if texts := {name: self._redact(text) for name in _TEXTS if (text := getattr(event, name, None))}:
+            event = replace(event, **texts)
+        if isinstance(event, events.Seated):
+            self.metrics.catch_up()
+        for consume in (self.progress, self.story, self.metrics, self.journal, self._terminal):
+            consume(event)
+        if self._runs_journal and self.progress.leads:
+            self._runs_journal(event)
 
-    server = await http.serve(listener, progress, metrics, journal)
-    try:
-        yield emit
-    finally:
-        terminal.close()
-        journal.close()
-        await server.cleanup()
+    def bulletin(self, with_story: bool) -> Bulletin:
+        return Bulletin(self.progress.report(), self.story.checkpoints, self.story if with_story else None)
+
+    def adopt(self, story: Story) -> None:
+        """The leader's, which goes back to before this host came. It lacks the checkpoints committed here."""
+        for name in set(Story.__struct_fields__) - {"checkpoints"}:
+            setattr(self.story, name, getattr(story, name))
+
+    async def status(self) -> dict[str, Any]:
+        heard = dict(await self.ask_around()) if self.ask_around else {}
+        heard[self._host_id] = self.bulletin(with_story=False)
+        self.story.clock.advance(now := time.time())
+        leaders = next((each for each in heard.values() if each.story), heard[self._host_id])
+        progress = (heard[self._host_id] if self.progress.seated else leaders).progress
+        return status_of(progress, self.story, self.progress.seats, heard, now)
+
+    def close(self) -> None:
+        self._terminal.close()
+        for each in filter(None, (self.journal, self._runs_journal)):
+            each.close()

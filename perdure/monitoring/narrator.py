@@ -1,5 +1,6 @@
 """Events as sentences."""
 
+from collections import deque
 from collections.abc import Callable
 
 from perdure import events
@@ -17,7 +18,7 @@ class Narrator:
 
     def __init__(self, write_line: Callable[[str], None]) -> None:
         self._write_line = write_line
-        self._said: set[str] = set()
+        self._said: deque[int] = deque(maxlen=1000)
 
     def __call__(self, event: events.Event) -> None:
         if isinstance(event, events.WorkerFailed) and event.traceback and self._is_news(event.traceback):
@@ -27,8 +28,8 @@ class Narrator:
             self._write_line(f"perdure: {text}")
 
     def _is_news(self, text: str) -> bool:
-        known = text in self._said
-        self._said.add(text)
+        if not (known := hash(text) in self._said):
+            self._said.append(hash(text))
         return not known
 
 

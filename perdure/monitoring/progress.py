@@ -5,17 +5,22 @@ from typing import Any
 
 from perdure import events
 
-MAX_VALUES = 100  # each becomes a time series
+MAX_VALUES, MAX_NAME = 100, 200  # each becomes a time series
 
 _RATE_WINDOW = 60  # samples, a second or more apart
 
 
 class Progress:
-    def __init__(self) -> None:
+    def __init__(self, leads: bool = True) -> None:
+        self.leads = leads
+        self.seated = leads
+        self.seats: list[events.Seat] = []
         self.state = "starting"
         self.run_id = ""
         self.world_size = 0
         self.hosts = 0
+        self.max_hosts = 1
+        self.spares = 0
         self.generation = 0
         self.restarts = 0
         self.step = 0
@@ -29,25 +34,34 @@ class Progress:
         self.storage_up = True
         self.values: dict[str, float] = {}
         self.last_failure: str | None = None
+        self.summary: str | None = None  # of why it waits, or how it ended
         self.phase: str | None = None
         self.step_seconds: dict[int, dict[events.Stage, float]] = {}  # by rank, for this host's
         self.stragglers: list[int] = []
         self._samples: deque[tuple[float, int]] = deque(maxlen=_RATE_WINDOW)
         self._latest = 0.0, 0
+        self._host = ""
 
     def __call__(self, event: events.Event) -> None:
         match event:
             case events.RunStarted():
                 self.run_id, self.world_size = event.run_id, event.world_size
+                self.summary = None
                 self.checkpoint_step = event.checkpoint_step
                 self.step = event.checkpoint_step or 0
+            case events.Seated():
+                self._take_seat(event)
+            case events.SparesChanged():
+                self.spares = event.spares
             case events.GenerationStarted():
                 self._enter("running")
+                self.summary = None
                 self.generation, self.restarts = event.generation, event.restarts
                 self.hosts, self.world_size = event.hosts, event.world_size
                 self.phase, self.step_seconds, self.stragglers = None, {}, []
             case events.Waiting():
                 self._enter("waiting")
+                self.summary = event.reason
             case events.RendezvousChanged():
                 self.rendezvous_up = event.problem is None
             case events.LoopStarted():
@@ -79,7 +93,7 @@ class Progress:
             case events.StopRequested():
                 self.state = "stopping"
             case events.RunEnded():
-                self.state = event.outcome
+                self.state, self.summary = event.outcome, event.summary
 
     @property
     def steps_per_second(self) -> float | None:
@@ -97,19 +111,28 @@ class Progress:
         return max(0, self.total_steps - self.step) / rate
 
     def report(self) -> dict[str, Any]:
-        fields = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        fields = {name: value for name, value in vars(self).items() if not name.startswith("_") and name != "seats"}
         return fields | {"steps_per_second": self.steps_per_second, "eta_seconds": self.eta_seconds}
 
     def _enter(self, state: str) -> None:
         if self.state != "stopping":
             self.state = state
 
+    def _take_seat(self, event: events.Seated) -> None:
+        if self._host and event.host != self._host:  # in the run's journal, which another daemon now writes
+            self.state = "starting"
+        self._host, self.seats, self.max_hosts = event.host, event.seats, event.max_hosts
+        self.leads, self.seated = event.leader == event.host, any(seat.id == event.host for seat in event.seats)
+        self.hosts = len(event.seats)
+        if not self.seated:
+            self.step_seconds, self.stragglers = {}, []
+
     def _advance(self, event: events.Progressed) -> None:
         self.step, self.epoch, self.step_in_epoch = event.step, event.epoch, event.step_in_epoch
         self.total_steps = event.total_steps
         for name, value in event.values.items():
-            if name in self.values or len(self.values) < MAX_VALUES:
-                self.values[name] = value
+            if name[:MAX_NAME] in self.values or len(self.values) < MAX_VALUES:
+                self.values[name[:MAX_NAME]] = value
         self._latest = event.time, event.step
         if not self._samples or event.time - self._samples[-1][0] >= 1:
             self._samples.append(self._latest)

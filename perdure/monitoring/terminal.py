@@ -74,7 +74,7 @@ def progress_line(progress: Progress) -> str:
     if progress.state != "training":
         parts.append(progress.state)
     elif progress.phase:
-        parts.append(_inert(progress.phase))
+        parts.append(inert(progress.phase))
     elif rate := progress.steps_per_second:
         parts.append(f"{rate:,.1f} steps/s" if rate >= 1 else f"{1 / rate:,.1f} s/step")
     if (eta := progress.eta_seconds) is not None:
@@ -82,9 +82,9 @@ def progress_line(progress: Progress) -> str:
     if progress.restarts:
         parts.append(plural(progress.restarts, "restart"))
     for name, value in list(progress.values.items())[:4]:
-        parts.append(f"{_inert(name)} {value:.4g}")
+        parts.append(f"{inert(name)} {value:.4g}")
     return " | ".join(parts)
 
 
-def _inert(name: str) -> str:
+def inert(name: str) -> str:
     return name if name.isprintable() else ascii(name)

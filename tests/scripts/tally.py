@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import time
 from pathlib import Path
 
@@ -25,7 +26,7 @@ class Tally(nn.Module):
 
 
 def publish(name, value):
-    scratch = Path(f"scratch-{os.getpid()}")
+    scratch = Path(f"scratch-{secrets.token_hex(8)}")
     scratch.write_text(json.dumps(value))
     scratch.replace(name)
 
@@ -49,6 +50,7 @@ for epoch in job.epochs(EPOCHS):
         job.backward(model(epoch, samples))
         optimizer.step()
         of_rank_0["steps"] += job.rank == 0
+        job.log(first_sample=samples[0])
         with open(f"steps-{job.rank}", "a") as trained:
             print(job.step, file=trained)
         publish(place, {"rank": job.rank, "world_size": job.world_size, "step": job.step})

@@ -36,8 +36,10 @@ def unavailable(reason):
 
 def find_server(name):
     unpacked = TESTS.parent / ".servers"
-    found = shutil.which(name, path=f"{os.environ['PATH']}:{unpacked}/usr/bin:{unpacked}/conda/bin")
-    return found or unavailable(f"there is no {name}, and `make servers` has not unpacked one")
+    found = shutil.which(
+        name, path=os.pathsep.join([*map(str, unpacked.glob("*/*bin")), os.environ["PATH"], "/usr/sbin"])
+    )
+    return found or unavailable(f"there is no {name}, installed or in .servers")
 
 
 def wait_for(condition, timeout=PATIENCE):
@@ -95,8 +97,12 @@ class Run:
     def wait_for_output(self, pattern):
         return self.wait_until(lambda: re.search(pattern, self.output))
 
+    @property
+    def url(self):
+        return self.wait_for_output(r"http://\S+(?=\n)")[0]
+
     def get(self, route):
-        url = self.wait_for_output(r"http://\S+(?=\n)")[0]
+        url = self.url
         try:
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url + route, timeout=30) as reply:
                 return reply.status, reply.read().decode()

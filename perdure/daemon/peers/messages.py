@@ -57,6 +57,12 @@ class Read(_Message, frozen=True):
     ranges: list[tuple[_Size, _Size]]
 
 
+class Inquiry(_Message, frozen=True):
+    """Answered with a bulletin, for the status page."""
+
+    with_story: bool
+
+
 class Accepted(_Message, frozen=True):
     pass
 
@@ -66,7 +72,7 @@ class Declined(_Message, frozen=True):
 
 
 Errand = Parcel | Fetch | Read
-Request = Watch | Errand
+Request = Watch | Inquiry | Errand
 
 
 def port_key(job_key: bytes, card: Card) -> bytes:

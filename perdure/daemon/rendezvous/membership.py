@@ -9,13 +9,14 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from perdure.daemon import addresses
 from perdure.daemon.decisions import Policy
 from perdure.daemon.health.activity import Activity
 from perdure.daemon.peers import wire
-from perdure.daemon.peers.messages import Errand, Request, Watch, port_key
+from perdure.daemon.peers.messages import Errand, Inquiry, Request, Watch, port_key
 from perdure.daemon.peers.sentry import Sentry, answer_watch
 from perdure.daemon.rendezvous.board import Board, PrivateBoard
 from perdure.daemon.rendezvous.hosted_board import HostedBoard
@@ -25,7 +26,7 @@ from perdure.daemon.rendezvous.settings import Settings
 from perdure.daemon.rendezvous.view import View
 from perdure.daemon.waiting import Waiter
 from perdure.errors import UsageError
-from perdure.events import Emit, Notice, RendezvousChanged, Waiting, printable
+from perdure.events import Emit, Notice, RendezvousChanged, SparesChanged, Waiting, printable
 from perdure.monitoring.narrator import plural
 
 _GLANCE = 0.25  # how often a waiting host looks at its clocks; news wakes it at once
@@ -51,6 +52,7 @@ class Membership:
         self.key = settings.job_key(self.job)
         self.activity = Activity()
         self.on_request: Callable[[wire.Connection, Errand], Awaitable[None]] | None = None
+        self.on_inquiry: Callable[[bool], Struct] | None = None
         self._settings = settings
         self._archive = archive
         self._policy = policy
@@ -59,6 +61,7 @@ class Membership:
         self._joined = self._closed = self._was_seated = False
         self._view: View | None = None
         self._problem: str | None = None
+        self._spares = 0
         self._server: wire.Server | None = None
         self._planning: asyncio.Task[None] | None = None
         self._sentry = Sentry(self.key, settings.ttl, self.activity, self._changed)
@@ -192,6 +195,10 @@ class Membership:
         request = await connection.receive(Request)
         if isinstance(request, Watch):
             await answer_watch(connection, request, self.key, self.activity, lambda: self.me.farewell)
+        elif isinstance(request, Inquiry):
+            if self.on_inquiry:
+                connection.send(self.on_inquiry(request.with_story))
+                await connection.receive(Inquiry)  # nothing comes but the connection's end
         elif self.on_request:
             await self.on_request(connection, request)
 
@@ -216,6 +223,9 @@ class Membership:
             self.update(
                 losses=self._sentry.survey(self._ring(), board.members, self.me.card if self.seat is None else None)
             )
+            if self.plan.running and (spares := self.view.spares) != self._spares:
+                self._spares = spares
+                self._emit(SparesChanged(spares))
         self._waiter.wake()
 
     def _ring(self) -> list[Card]:

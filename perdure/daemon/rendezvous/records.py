@@ -152,6 +152,11 @@ class Plan(Struct, frozen=True):
         return sum(card.ranks for card in self.seats)
 
     @property
+    def leader(self) -> str | None:
+        """The host that has been up the longest: an id begins with the time."""
+        return min((card.id for card in self.seats or self.leavers), default=None)
+
+    @property
     def step(self) -> int:
         return self.resumed_step or 0
 

@@ -49,6 +49,10 @@ class View:
         return {id: ready[id] for id in self.seats if id in ready} | ready
 
     @property
+    def spares(self) -> int:
+        return sum(id not in self.seats and not member.leaving for id, member in self.members.items())
+
+    @property
     def veterans(self) -> list[Member]:
         return [member for id, member in self.ready.items() if id in self.seats]
 

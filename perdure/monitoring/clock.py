@@ -1,0 +1,70 @@
+"""Where a run's time goes: a fold over the event stream."""
+
+from typing import Literal, get_args
+
+from msgspec import Struct, field
+
+from perdure import events
+
+Activity = Literal["starting", "training", "recovering", "waiting", "other", "down"]
+Waste = Literal["snapshots", "redone"]  # parts of training
+
+
+class Clock(Struct):
+    activity: Activity = "down"
+    time: float = 0.0  # up to which all is accounted for
+    seconds: dict[Activity, float] = field(default_factory=lambda: dict.fromkeys(get_args(Activity), 0.0))
+    wasted: dict[Waste, float] = field(default_factory=lambda: dict.fromkeys(get_args(Waste), 0.0))
+    # The step, and the seconds of training by then: at this generation's first, and at its newest.
+    first: tuple[int, float] | None = None
+    newest: tuple[int, float] | None = None
+
+    @property
+    def goodput(self) -> float | None:
+        """The share of the time, while a daemon was up, that went into steps which were kept."""
+        up = sum(self.seconds.values()) - self.seconds["down"]
+        return max(0.0, self.seconds["training"] - sum(self.wasted.values())) / up if up else None
+
+    def advance(self, now: float) -> None:
+        if self.time and now > self.time:
+            self.seconds[self.activity] += now - self.time
+        self.time = max(self.time, now)
+
+    def __call__(self, event: events.Event) -> None:
+        match event:
+            case events.SnapshotTaken():
+                self.wasted["snapshots"] += event.stall + event.earlier_stalls
+            case events.Progressed():
+                self.advance(event.time)
+                self.newest = event.step, self.seconds["training"]
+                self.first = self.first or self.newest
+            case events.RunStarted():
+                if self.activity not in ("waiting", "recovering"):  # then the last launch was killed without a word
+                    self.activity = "down"
+                self._enter("recovering" if self.activity == "recovering" else "starting", event)
+            case events.Waiting():
+                self._enter("waiting", event)
+            case events.WorkerFailed():
+                self._enter("recovering", event)
+            case events.Restarting():
+                self.wasted["redone"] += self._cost_of(event.steps_redone)
+            case events.GenerationStarted():
+                self._enter("starting" if self.activity == "starting" or not self.newest else "recovering", event)
+                self.first = self.newest = None
+            case events.LoopStarted():
+                self._enter("training", event)
+            case events.LoopEnded() if self.activity == "training":
+                self._enter("other", event)
+            case events.RunEnded():
+                self._enter("down", event)
+
+    def _enter(self, activity: Activity, event: events.Event) -> None:
+        self.advance(event.time)
+        self.activity = activity
+
+    def _cost_of(self, steps: int) -> float:
+        """Of so many finished steps, and of the unfinished one, which in a hang is most of it."""
+        if not self.first or not self.newest:
+            return 0.0
+        made, took = self.newest[0] - self.first[0], self.newest[1] - self.first[1]
+        return self.seconds["training"] - self.newest[1] + (steps * took / made if made > 0 else 0.0)

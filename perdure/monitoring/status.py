@@ -1,0 +1,45 @@
+"""The whole job in one document, which the status page and `perdure status` both show."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from perdure import events
+from perdure.monitoring.story import Story
+
+_OF_A_HOST = ("state", "phase", "step_seconds", "stragglers", "copied_step", "storage_up", "rendezvous_up")
+_CHECKPOINTS = 12
+
+
+class Bulletin(msgspec.Struct):
+    """What one host knows. Only its own ranks' times and the checkpoints that it committed are news to the others."""
+
+    progress: dict[str, Any]
+    checkpoints: list[events.CheckpointWritten]
+    story: Story | None = None
+
+
+def status_of(
+    progress: dict[str, Any], story: Story, seats: Sequence[events.Seat], heard: Mapping[str, Bulletin], now: float
+) -> dict[str, Any]:
+    """`heard` is by host. One that is missing has the state `None`."""
+    lists = [story.checkpoints, *(bulletin.checkpoints for bulletin in heard.values())]
+    known = {each.path: each for checkpoints in lists for each in checkpoints}
+    hosts = []
+    for seat in seats:
+        theirs = heard[seat.id].progress if seat.id in heard else {}
+        hosts.append(msgspec.structs.asdict(seat) | {key: theirs.get(key) for key in _OF_A_HOST})
+    checkpoints = sorted(known.values(), key=lambda each: each.time, reverse=True)[:_CHECKPOINTS]
+    return progress | {
+        "time": now,
+        "checkpoint_step": checkpoints[0].step if checkpoints else progress["checkpoint_step"],
+        "goodput": story.clock.goodput,
+        "seconds": story.clock.seconds,
+        "wasted_seconds": story.clock.wasted,
+        "timeline": story.timeline,
+        "curves": {name: curve.points for name, curve in story.curves.items()},
+        "failures": story.failures[::-1],
+        "checkpoints": checkpoints,
+        "seats": hosts,
+    }
