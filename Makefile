@@ -20,13 +20,14 @@ demo: setup
 
 # Without them, the tests that need them are skipped.
 servers:
-	tests/support/unpack-servers.sh
+	tests/support/unpack-servers.sh etcd minio prometheus
 
 test: setup servers
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m "not soak"
 
 soak: setup servers
-	$(BIN)/pytest -m soak
+	tests/support/unpack-servers.sh kube-apiserver
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m soak
 
 lint: setup
 	$(BIN)/ruff format --check .
@@ -41,4 +42,5 @@ bench: setup servers
 	$(BIN)/python -m benchmarks.snapshots
 	$(BIN)/python -m benchmarks.checks
 	$(BIN)/python -m benchmarks.exact
+	$(BIN)/python -m benchmarks.monitoring
 	$(BIN)/python -m benchmarks.false_alarms

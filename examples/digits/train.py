@@ -1,8 +1,9 @@
 """A small convnet on scikit-learn's handwritten digits.
 
-perdure run --nproc-per-node=3 examples/digits/train.py
+perdure run --nproc-per-node=3 examples/digits/train.py [epochs]
 """
 
+import sys
 from importlib.metadata import distribution
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import perdure
 
-EPOCHS = 12
+EPOCHS = int(sys.argv[1]) if sys.argv[1:] else 12
 
 
 class Shifted(torch.utils.data.TensorDataset):

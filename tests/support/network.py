@@ -7,6 +7,7 @@ import subprocess
 from tests.support.launch import unavailable
 
 _HOLD = ["sh", "-c", "echo; exec cat"]
+_NAME = 'hostname "$1"; mount --bind "$2" /etc/hosts; shift 2; exec "$@"'
 
 
 class Network:
@@ -35,6 +36,16 @@ class Network:
         self._run(self.inside, cable, f"link set port{number} master hub up")
         self._run(inside, f"address add 10.0.0.{number}/24 dev eth0", "link set eth0 up")
         return inside
+
+    def add_named_host(self, name, hosts_file):
+        """As `add_host`, with a name of its own, and `hosts_file` for its /etc/hosts. That file gets its address."""
+        with hosts_file.open("a") as hosts:
+            print(self.next_address, name, file=hosts)
+        return [*self.add_host(), "unshare", "--mount", "--uts", "sh", "-ec", _NAME, "sh", name, hosts_file]
+
+    @property
+    def next_address(self):
+        return f"10.0.0.{len(self._holders)}"
 
     def cut(self, number):
         """Packets vanish, and the host's own link stays up."""

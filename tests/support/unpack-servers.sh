@@ -1,22 +1,27 @@
 #!/usr/bin/env bash
-# Unpack into .servers/ the servers that the tests need and the machine lacks. Nothing is installed.
+# Unpack into .servers/ those of the named servers that the machine lacks. Nothing is installed.
 set -uo pipefail
 folder=$PWD/.servers
-PATH=$PATH:$folder/usr/bin:$folder/conda/bin
 
-unpack_etcd() (
+from_debian() (
     scratch=$(mktemp -d) && trap 'rm -rf "$scratch"' EXIT
     private=(-qq -o "Dir::State::lists=$scratch/lists" -o "Dir::Cache=$scratch" -o "APT::Sandbox::User=$(id -un)")
     mkdir -p "$scratch/lists/partial" "$folder" && cd "$scratch" &&
         apt-get "${private[@]}" update &&
-        apt-get "${private[@]}" download etcd-server &&
-        dpkg --extract etcd-server_*.deb "$folder"
+        apt-get "${private[@]}" download "$1" &&
+        dpkg --extract "$1"_*.deb "$folder"
 )
 
-unpack_minio() {
+from_conda_forge() {
     conda=$(command -v micromamba || command -v mamba || command -v conda) &&
-        "$conda" create --yes --quiet --prefix "$folder/conda" --channel conda-forge minio-server
+        "$conda" create --yes --quiet --prefix "$folder/$1" --channel conda-forge "${@:2}"
 }
 
-command -v etcd >/dev/null || unpack_etcd || echo "there is no etcd, and apt-get could not fetch Debian's" >&2
-command -v minio >/dev/null || unpack_minio || echo "there is no minio, and no conda to fetch conda-forge's" >&2
+for server in "$@"; do
+    command -v "$server" >/dev/null || compgen -G "$folder/*/*bin/$server" >/dev/null || case $server in
+        etcd) from_debian etcd-server ;;
+        prometheus) from_debian prometheus ;;
+        minio) from_conda_forge minio minio-server ;;
+        kube-apiserver) from_conda_forge kubernetes kubernetes-server kubernetes-client docker-compose ;;
+    esac || echo "there is no $server, and it could not be fetched" >&2
+done

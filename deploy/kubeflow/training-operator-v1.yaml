@@ -1,0 +1,39 @@
+# The v1 training operator sets PET_NNODES and PET_RDZV_* from the elastic policy. The RANK that it gives a pod is
+# replaced for each worker. It uses the etcd, the claim and the secret of deploy/kubernetes.
+apiVersion: kubeflow.org/v1
+kind: PyTorchJob
+metadata:
+  name: digits
+spec:
+  nprocPerNode: "1"
+  elasticPolicy:
+    minReplicas: 1
+    maxReplicas: 4
+    rdzvBackend: etcd
+    rdzvHost: perdure-etcd
+    rdzvPort: 2379
+    rdzvId: digits
+  pytorchReplicaSpecs:
+    Worker:
+      replicas: 2
+      restartPolicy: ExitCode  # which replaces a pod after a signal, and fails the job when perdure gives up
+      template:
+        metadata:
+          labels:
+            app.kubernetes.io/name: perdure
+            app.kubernetes.io/component: trainer
+        spec:
+          terminationGracePeriodSeconds: 330
+          securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
+          containers:
+            - name: pytorch
+              image: perdure
+              imagePullPolicy: IfNotPresent
+              command: [perdure, run, --run-dir=/runs/digits, --shutdown-timeout=300, --http-host=0.0.0.0]
+              args: [examples/digits/train.py]
+              envFrom:
+                - secretRef: {name: perdure}
+              volumeMounts:
+                - {name: runs, mountPath: /runs}
+          volumes:
+            - {name: runs, persistentVolumeClaim: {claimName: perdure-runs}}

@@ -1,0 +1,7 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [job.yaml, etcd.yaml, storage.yaml, policies.yaml]
+images:
+  - name: perdure
+    newName: perdure  # your image, with your script in it
+    newTag: latest

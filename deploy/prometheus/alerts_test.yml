@@ -1,0 +1,129 @@
+# promtool test rules alerts_test.yml
+# In each case the job `sick` comes to fire, and the job `well` stays quiet.
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: PerdureNoProgress
+    interval: 1m
+    input_series:
+      - {series: 'perdure_last_step_timestamp_seconds{job="sick"}', values: 60x70}
+      - {series: 'perdure_start_timestamp_seconds{job="sick"}', values: 1x70}
+      - {series: 'perdure_last_step_timestamp_seconds{job="well"}', values: 60+60x70}
+      - {series: 'perdure_start_timestamp_seconds{job="well"}', values: 1x70}
+    promql_expr_test:
+      - expr: &PerdureNoProgress count by (job) (ALERTS{alertname="PerdureNoProgress", alertstate="firing"})
+        eval_time: 25m
+      - {expr: *PerdureNoProgress, eval_time: 35m, exp_samples: [{labels: '{job="sick"}', value: 1}]}
+
+  - name: PerdureJobVanished
+    interval: 1m
+    input_series:
+      - {series: 'perdure_eta_seconds{job="sick"}', values: 5000x10 stale}
+      - {series: 'perdure_start_timestamp_seconds{job="sick"}', values: 1x10 stale}
+      - {series: 'perdure_eta_seconds{job="well"}', values: 600-59x10 stale}
+      - {series: 'perdure_start_timestamp_seconds{job="well"}', values: 1x10 stale}
+    promql_expr_test:
+      - expr: &PerdureJobVanished count by (job) (ALERTS{alertname="PerdureJobVanished", alertstate="firing"})
+        eval_time: 9m
+      - {expr: *PerdureJobVanished, eval_time: 15m, exp_samples: [{labels: '{job="sick"}', value: 1}]}
+
+  - name: PerdureShortOfHosts
+    interval: 1m
+    input_series:
+      - {series: 'perdure_state{state="waiting", job="sick"}', values: 1x20}
+      - {series: 'perdure_state{state="training", job="sick"}', values: 0x20}
+      - {series: 'perdure_state{state="waiting", job="well"}', values: 1x20}
+      - {series: 'perdure_state{state="training", job="well"}', values: 1x20}
+    promql_expr_test:
+      - expr: &PerdureShortOfHosts count by (job) (ALERTS{alertname="PerdureShortOfHosts", alertstate="firing"})
+        eval_time: 4m
+      - {expr: *PerdureShortOfHosts, eval_time: 6m, exp_samples: [{labels: '{job="sick"}', value: 1}]}
+
+  - name: PerdureRestartingOften
+    interval: 1m
+    input_series:
+      - {series: 'perdure_restarts_total{job="sick"}', values: 0x10 1+1x6 7x20}
+      - {series: 'perdure_restarts_total{job="well"}', values: 0x10 1x30}
+    promql_expr_test:
+      - expr: &PerdureRestartingOften count by (job) (ALERTS{alertname="PerdureRestartingOften", alertstate="firing"})
+        eval_time: 12m
+      - {expr: *PerdureRestartingOften, eval_time: 20m, exp_samples: [{labels: '{job="sick"}', value: 1}]}
+
+  - name: PerdureBadArithmetic
+    interval: 1m
+    input_series:
+      - {series: 'perdure_failures_total{cause="corruption", job="sick"}', values: 0x10 1x20}
+      - {series: 'perdure_failures_total{cause="signal", job="sick"}', values: 0x30}
+      - {series: 'perdure_failures_total{cause="corruption", job="well"}', values: 0x30}
+      - {series: 'perdure_failures_total{cause="signal", job="well"}', values: 0x10 1x20}
+    promql_expr_test:
+      - expr: &PerdureBadArithmetic count by (job) (ALERTS{alertname="PerdureBadArithmetic", alertstate="firing"})
+        eval_time: 9m
+      - {expr: *PerdureBadArithmetic, eval_time: 15m, exp_samples: [{labels: '{job="sick"}', value: 1}]}
+
+  - name: PerdureLowGoodput
+    interval: 1m
+    input_series:
+      - {series: 'perdure_time_seconds_total{activity="training", job="sick"}', values: 0+50x70}
+      - {series: 'perdure_time_seconds_total{activity="recovering", job="sick"}', values: 0+10x70}
+      - {series: 'perdure_wasted_seconds_total{reason="redone", job="sick"}', values: 0+5x70}
+      - {series: 'perdure_time_seconds_total{activity="training", job="well"}', values: 0+59x70}
+      - {series: 'perdure_time_seconds_total{activity="recovering", job="well"}', values: 0+1x70}
+      - {series: 'perdure_wasted_seconds_total{reason="redone", job="well"}', values: 0+1x70}
+    promql_expr_test:
+      - expr: &PerdureLowGoodput count by (job) (ALERTS{alertname="PerdureLowGoodput", alertstate="firing"})
+        eval_time: 25m
+      - {expr: *PerdureLowGoodput, eval_time: 35m, exp_samples: [{labels: '{job="sick"}', value: 1}]}
+
+  - name: PerdureCheckpointOld
+    interval: 1m
+    input_series:
+      - {series: 'perdure_last_checkpoint_timestamp_seconds{job="sick"}', values: 0x80}
+      - {series: 'perdure_start_timestamp_seconds{job="sick"}', values: 1x80}
+      - {series: 'perdure_last_checkpoint_timestamp_seconds{job="well"}', values: 0+60x80}
+      - {series: 'perdure_start_timestamp_seconds{job="well"}', values: 1x80}
+    promql_expr_test:
+      - expr: &PerdureCheckpointOld count by (job) (ALERTS{alertname="PerdureCheckpointOld", alertstate="firing"})
+        eval_time: 55m
+      - {expr: *PerdureCheckpointOld, eval_time: 65m, exp_samples: [{labels: '{job="sick"}', value: 1}]}
+
+  - name: PerdureStorageDown
+    interval: 1m
+    input_series:
+      - {series: 'perdure_storage_up{job="sick"}', values: 0x20}
+      - {series: 'perdure_storage_up{job="well"}', values: 1 0 0 1x20}
+    promql_expr_test:
+      - expr: &PerdureStorageDown count by (job) (ALERTS{alertname="PerdureStorageDown", alertstate="firing"})
+        eval_time: 4m
+      - {expr: *PerdureStorageDown, eval_time: 6m, exp_samples: [{labels: '{job="sick"}', value: 1}]}
+
+  - name: PerdureRendezvousDown
+    interval: 1m
+    input_series:
+      - {series: 'perdure_rendezvous_up{job="sick"}', values: 0x20}
+      - {series: 'perdure_rendezvous_up{job="well"}', values: 1 0 1x20}
+    promql_expr_test:
+      - expr: &PerdureRendezvousDown count by (job) (ALERTS{alertname="PerdureRendezvousDown", alertstate="firing"})
+        eval_time: 1m
+      - {expr: *PerdureRendezvousDown, eval_time: 3m, exp_samples: [{labels: '{job="sick"}', value: 1}]}
+
+  - name: PerdurePeerCopyBehind
+    interval: 1m
+    input_series:
+      - {series: 'perdure_peer_copy_lag_steps{job="sick"}', values: 500x30}
+      - {series: 'perdure_peer_copy_lag_steps{job="well"}', values: 2x30}
+    promql_expr_test:
+      - expr: &PerdurePeerCopyBehind count by (job) (ALERTS{alertname="PerdurePeerCopyBehind", alertstate="firing"})
+        eval_time: 14m
+      - {expr: *PerdurePeerCopyBehind, eval_time: 16m, exp_samples: [{labels: '{job="sick"}', value: 1}]}
+
+  - name: PerdureStraggler
+    interval: 1m
+    input_series:
+      - {series: 'perdure_straggler{rank="3", job="sick"}', values: 1x30}
+      - {series: 'perdure_straggler{rank="3", job="well"}', values: 1 1 0x30}
+    promql_expr_test:
+      - expr: &PerdureStraggler count by (job) (ALERTS{alertname="PerdureStraggler", alertstate="firing"})
+        eval_time: 9m
+      - {expr: *PerdureStraggler, eval_time: 11m, exp_samples: [{labels: '{job="sick"}', value: 1}]}
