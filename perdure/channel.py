@@ -38,14 +38,14 @@ class Channel(Generic[Incoming]):
             sent = socket.send_fds(self.connection, [frame], descriptors) if descriptors else 0
             self.connection.sendall(frame[sent:])
 
-    def receive(self, timeout: float) -> Incoming:
+    def receive(self, timeout: float | None) -> Incoming:
         """Wait for the next message. Raises TimeoutError, or EOFError once the peer has closed."""
         poller = select.poll()
         poller.register(self.connection, select.POLLIN)
         while not self._messages:
             if self.ended:
                 raise EOFError
-            if not poller.poll(timeout * 1000):
+            if not poller.poll(None if timeout is None else timeout * 1000):
                 raise TimeoutError
             self._read()
         return self._messages.popleft()

@@ -39,6 +39,7 @@ class Generation:
         self._waiter = waiter
         self._emit = emit
         self._stop: Stop | None = None
+        self._after_first_step: Callable[[], None] | None = None
         self.workers = [Worker(rank, Vitals(clock), waiter, self._handle) for rank in self.ranks]
 
     @property
@@ -77,6 +78,7 @@ class Generation:
 
     async def start(self, launcher: Launcher, spawner: Spawner) -> None:
         plan, workers = self._plan, self.workers
+        self._after_first_step = lambda: spawner.stand_by(launcher.guesses(plan, self._seat))
         requests = launcher.prepare(plan, self._seat, [worker.address for worker in workers], spawner.warm)
         for worker, request in zip(workers, requests, strict=True):
             spawner.spawn(request, worker.lifeline, worker.started, worker.exited)
@@ -145,11 +147,20 @@ class Generation:
             case Published(event):
                 self._observe(event)
                 self._emit(event)
+                if isinstance(event, events.Progressed) and event.step > self._plan.step:
+                    self._stepped()
             case Stepped(step) if worker is self.workers[0] and not self.uses_perdure:
                 if self.optimizer_steps is None:
                     self._emit(events.LoopStarted("train", None, None))
                 self.optimizer_steps = step
                 self._emit(events.Progressed(step, 0, step, None, {}))
+                self._stepped()
+
+    def _stepped(self) -> None:
+        """Standbys start only now, so that they do not slow the recovery, and find what the set-up has cached."""
+        if self._after_first_step and not self.troubled:
+            self._after_first_step()
+            self._after_first_step = None
 
     def _observe(self, event: events.Event) -> None:
         match event:

@@ -4,13 +4,14 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from pathlib import Path
 from string import Template
 from typing import TextIO
 
 import msgspec
+from msgspec.structs import replace
 from torch.distributed import TCPStore
 from torch.distributed.elastic.multiprocessing import LogsDest
 from torch.distributed.elastic.multiprocessing.tail_log import TailLog
@@ -22,6 +23,7 @@ from perdure.daemon.options import Options
 from perdure.daemon.rendezvous.records import Plan
 from perdure.daemon.warm.messages import Spawn
 from perdure.daemon.warm.preload import launcher_variables
+from perdure.daemon.warm.standby import LATE
 from perdure.errors import UsageError
 from perdure.protocol import Crashed
 from perdure.variables import ADDRESS_VARIABLE, REDIRECTED_VARIABLE
@@ -73,19 +75,15 @@ class Launcher:
         requests = []
         for rank, address in enumerate(sockets):
             stdout, stderr = self._logs.stdouts.get(rank), self._logs.stderrs.get(rank)
-            ours = {ADDRESS_VARIABLE: address, "PERDURE_RUN_DIR": str(self._run_dir)}
-            environment = os.environ | variables[rank] | ours | ({REDIRECTED_VARIABLE: "1"} if stderr else {})
-            requests.append(
-                Spawn(
-                    command=[os.fsencode(word) for word in macros.substitute(self._options.command, str(rank))],
-                    environment={os.fsencode(name): os.fsencode(value) for name, value in environment.items()},
-                    warm=warm,
-                    stdout=os.fsencode(stdout) if stdout else None,
-                    stderr=os.fsencode(stderr) if stderr else None,
-                    cpus=self._cpus[rank],
-                )
-            )
+            ours = {ADDRESS_VARIABLE: address} | ({REDIRECTED_VARIABLE: "1"} if stderr else {})
+            request = self._request(rank, variables[rank] | ours, warm)
+            requests.append(replace(request, stdout=_encoded(stdout), stderr=_encoded(stderr)))
         return requests
+
+    def guesses(self, plan: Plan, seat: int) -> list[Spawn]:
+        """What standbys are started with, if there are to be any: as much as the next generation is likely to share."""
+        ranks = range(self._options.ranks if self._options.standby else 0)
+        return [self._request(rank, self._variables(plan, seat, rank), True, without=LATE) for rank in ranks]
 
     def recorded_crash(self, local_rank: int) -> Crashed | None:
         """What torchelastic's `@record` wrote, for a worker that could not tell the daemon itself."""
@@ -105,6 +103,18 @@ class Launcher:
         for thread in self._old_tails:
             thread.join(timeout=5)
 
+    def _request(self, rank: int, variables: dict[str, str], warm: bool, without: Collection[str] = ()) -> Spawn:
+        environment = os.environ | variables | {"PERDURE_RUN_DIR": str(self._run_dir)}
+        return Spawn(
+            local_rank=rank,
+            command=[os.fsencode(word) for word in macros.substitute(self._options.command, str(rank))],
+            environment={
+                os.fsencode(key): os.fsencode(text) for key, text in environment.items() if key not in without
+            },
+            warm=warm,
+            cpus=self._cpus[rank],
+        )
+
     def _open_logs(self, variables: dict[int, dict[str, str]]) -> None:
         """torch empties the folder that the restart count names, and a join or a drain does not raise that count."""
         count = "TORCHELASTIC_RESTART_COUNT"
@@ -117,7 +127,7 @@ class Launcher:
         """For the worker whose local rank is `rank`."""
         options, max_restarts = self._options, self._options.policy.max_restarts
         variables = {
-            **dict.fromkeys(("RANK", "ROLE_RANK"), plan.ranks_at(seat)[rank]),
+            **dict.fromkeys(("RANK", "ROLE_RANK"), plan.ranks_at(seat).start + rank),
             **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), plan.world_size),
             "LOCAL_RANK": rank,
             "LOCAL_WORLD_SIZE": options.ranks,
@@ -171,6 +181,10 @@ def listen_for_workers(options: Options) -> socket.socket:
         return addresses.listen(*address)
     except (OSError, UnicodeError) as error:
         raise UsageError(f"cannot listen on --master-addr {address[0]} --master-port {address[1]}: {error}") from None
+
+
+def _encoded(path: str | None) -> bytes | None:
+    return os.fsencode(path) if path else None
 
 
 def _containing(needles: list[str]) -> Callable[[str], bool]:

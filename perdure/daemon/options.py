@@ -43,6 +43,7 @@ class Options:
             arguments.replace_stragglers_after,
         )
         self.run_dir = Path(arguments.run_dir).expanduser() if arguments.run_dir else None
+        self.standby: bool = arguments.standby
         self.fresh: bool = arguments.fresh
         self.http_host: str = arguments.http_host
         self.http_port: int | None = arguments.http_port

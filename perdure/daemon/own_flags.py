@@ -35,6 +35,11 @@ def add_to(parser: argparse.ArgumentParser) -> list[argparse.Action]:
         ),
         group.add_argument("--fresh", action="store_true", help="move the old run aside and start a new one"),
         group.add_argument(
+            "--standby",
+            action="store_true",
+            help="keep a second set of workers that have run the script up to perdure.init, for the next restart",
+        ),
+        group.add_argument(
             *_spellings("snapshot-every"),
             type=explained(parse_snapshot_every),
             metavar="auto|N",

@@ -4,7 +4,7 @@ import ctypes
 import fcntl
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 import psutil
@@ -50,16 +50,21 @@ def reap_strays(own: int) -> None:
             os.waitpid(ended.si_pid, 0)
 
 
-def kill_descendants() -> bool:
-    """Send SIGKILL to every descendant. Returns whether there were any, zombies included."""
+def kill_descendants(spared: Collection[int] = ()) -> bool:
+    """Send SIGKILL to every descendant but `spared` and theirs. Returns whether there were any, zombies included."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
         return False  # the usual case, and much quicker than reading /proc
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            process.kill()
-    return True
+    kept, found = set(spared), not spared
+    for process in psutil.Process().children(recursive=True):  # parents come first
+        with suppress(psutil.Error, ProcessLookupError):
+            if kept and {process.pid, process.ppid(), os.getsid(process.pid)} & kept:
+                kept.add(process.pid)
+            else:
+                found = True
+                process.kill()
+    return found
 
 
 def _prctl(option: int, value: int) -> None:

@@ -6,10 +6,11 @@ import signal
 from collections.abc import Callable
 
 from perdure.daemon import processes
+from perdure.daemon.decisions import signal_name
 from perdure.daemon.waiting import Waiter
 from perdure.daemon.warm import preload
 from perdure.daemon.warm.client import ForkServer
-from perdure.daemon.warm.messages import Exited, Preload, Ready, Spawn, Spawned, Sweep, Swept
+from perdure.daemon.warm.messages import Exited, Preload, Ready, Spawn, Spawned, StandBy, StandbyEnded, Sweep, Swept
 from perdure.events import Emit, Notice, printable
 from perdure.protocol import Unfit
 
@@ -41,8 +42,12 @@ class Spawner:
         self._starting.append((started, ended))
         self._server.channel.send(request, [lifeline])
 
+    def stand_by(self, guesses: list[Spawn]) -> None:
+        for guess in guesses if self.warm else ():
+            self._server.channel.send(StandBy(guess))
+
     async def sweep(self) -> None:
-        """Kill every descendant, and wait until they are gone: they hold GPU memory, and may write to slots."""
+        """Kill all but the standbys, and wait until they are gone: they hold GPU memory, and may write to slots."""
         if self.ready:
             self._swept = False
             self._server.channel.send(Sweep())
@@ -98,6 +103,10 @@ class Spawner:
                     started(pid)
                 case Exited(pid, code) if pid in self._running:
                     self._running.pop(pid)(code)
+                case StandbyEnded(code, last_words):
+                    how = f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
+                    said = f": {last_words}" if last_words and code > 0 else ""
+                    self._emit(Notice(printable(f"the next restart will repeat the set-up, for a standby {how}{said}")))
                 case Swept():
                     self._swept = True
         if self.lost:

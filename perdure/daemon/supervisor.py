@@ -114,6 +114,8 @@ class Supervisor:
         await self._waiter.until(lambda: spawner.ready or spawner.lost or self._own_end, BOOT_TIMEOUT)
         if not spawner.ready:
             self._leave(End("gave up", "giving up: the fork server did not start"))
+        elif membership.seat is None and membership.plan.seats and not self._own_end:
+            spawner.stand_by(self._launcher.guesses(membership.plan, len(membership.plan.seats) - 1))
         ready = Ready(
             await self._vault.holdings(), self._launcher.reserve_port(membership.me.card.address), self._vault.doubt
         )

@@ -4,14 +4,14 @@ import copy
 import importlib
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import NamedTuple, NoReturn
 
-from perdure import last_words, probe
+from perdure import last_words
 from perdure.daemon.warm.messages import Preload
 from perdure.protocol import Unfit
 from perdure.variables import ADDRESS_VARIABLE
@@ -42,6 +42,7 @@ class Gates(MetaPathFinder, Loader):
         self.obstacle: str | None = None
         self._closed: dict[str, _Gate] = {}
         self._foreign: set[str] = set()
+        self._after_torch: Callable[[], None] = lambda: None
         if not preload:
             return
         try:
@@ -65,6 +66,12 @@ class Gates(MetaPathFinder, Loader):
                 if name in self._foreign - {"__main__"} and name not in self._closed:
                     self._refuse_if_shadowed(name, sys.modules[name])
         sys.meta_path.insert(0, self)
+
+    def after_torch(self, action: Callable[[], None]) -> None:
+        """Call `action` once the script has imported torch, which a standby's may have done already."""
+        self._after_torch = action
+        if "torch" not in self._closed:
+            action()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in self._closed:
@@ -91,7 +98,7 @@ class Gates(MetaPathFinder, Loader):
         if not self._closed:
             sys.meta_path.remove(self)
         if name == "torch":
-            probe.on_torch_import()
+            self._after_torch()
 
     def _hide(self) -> None:
         for name, gate in reversed(self._closed.items()):

@@ -1,4 +1,4 @@
-"""What the daemon and its fork server say to each other."""
+"""What the daemon, its fork server and the standbys say to each other."""
 
 from msgspec import Struct
 
@@ -13,12 +13,30 @@ class _Message(Struct, frozen=True, tag=True):
 class Spawn(_Message, frozen=True):
     """Start a worker. The message carries the worker's lifeline."""
 
+    local_rank: int
     command: list[bytes]
     environment: dict[bytes, bytes]
     warm: bool  # if so, the command is `python -u [-m] script arguments`
-    stdout: bytes | None
-    stderr: bytes | None
     cpus: list[int] | None
+    stdout: bytes | None = None
+    stderr: bytes | None = None
+
+
+class StandBy(_Message, frozen=True):
+    """Start a standby for this local rank, unless it has one. The next `Spawn` is expected to be like `guess`."""
+
+    guess: Spawn
+
+
+class Waiting(_Message, frozen=True):
+    """From a standby, with the variables that its script has read."""
+
+    read: list[bytes]
+
+
+class StandbyEnded(_Message, frozen=True):
+    code: int
+    last_words: str
 
 
 class Sweep(_Message, frozen=True):
@@ -42,5 +60,5 @@ class Swept(_Message, frozen=True):
     pass
 
 
-Request = Spawn | Sweep
-Report = Ready | Spawned | Exited | Swept
+Request = Spawn | StandBy | Sweep
+Report = Ready | Spawned | Exited | StandbyEnded | Swept

@@ -10,12 +10,25 @@ import sys
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from perdure import last_words
+from perdure import last_words, probe
 from perdure.channel import Channel
 from perdure.daemon import processes
 from perdure.daemon.warm import script
 from perdure.daemon.warm.gates import Gates
-from perdure.daemon.warm.messages import Exited, Ready, Report, Request, Spawn, Spawned, Sweep, Swept
+from perdure.daemon.warm.messages import (
+    Exited,
+    Ready,
+    Report,
+    Request,
+    Spawn,
+    Spawned,
+    StandBy,
+    StandbyEnded,
+    Sweep,
+    Swept,
+)
+from perdure.daemon.warm.reserve import Reserve
+from perdure.daemon.warm.standby import Standby
 
 _SWEEP_PAUSE = 0.05  # the longest wait for a child's end before looking for new descendants
 
@@ -33,19 +46,24 @@ def main() -> None:
     gc.freeze()  # a collection in a worker would otherwise copy every page that holds an object
     server.send(Ready(gates.obstacle))
 
-    spawn = server.serve()
+    spawn, standby = server.serve()
     command = [os.fsdecode(word) for word in spawn.command]
     if not spawn.warm:
         _execute(command, spawn.environment)
     os.environb.clear()
     os.environb.update(spawn.environment)
-    last_words.install()
+    if standby:
+        standby.arm(lambda summons, lifeline: _take_over(summons, lifeline, gates))
+    else:
+        _report_to_daemon(gates)
     script.run(command, gates)
 
 
 class _Server:
     def __init__(self, channel: Channel[Request]) -> None:
         self._channel = channel
+        self._reserves: dict[int, Reserve] = {}  # the standbys, by local rank
+        self._children: dict[int, Reserve] = {}  # by pid, and also those that have become workers
         self._wakeups, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         # A scheduler signals every process of a job. The daemon says when the server's work is over.
         numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
@@ -56,56 +74,90 @@ class _Server:
     def send(self, report: Report) -> None:
         self._channel.send(report)
 
-    def serve(self) -> Spawn:
+    def serve(self) -> tuple[Spawn, Standby | None]:
         """Returns only in a new worker, with what that is to run."""
         while not self._channel.ended:
             select.select([self._channel.connection.fileno(), self._wakeups], [], [])
             self._report_exits()
             for request in self._channel.drain():
-                if isinstance(request, Sweep):
-                    self._sweep()
-                    self.send(Swept())
-                    continue
-                (lifeline,) = self._channel.take_descriptors(1)
-                # A worker may be signalled before it has its own handlers back, and must not miss that.
-                mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)
-                if pid := os.fork():
-                    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-                    os.close(lifeline)
-                    self.send(Spawned(pid))
-                else:
-                    self._become_worker(request, lifeline)
-                    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-                    return request
-        self._sweep()
+                match request:
+                    case Sweep():
+                        self._sweep({reserve.pid for reserve in self._reserves.values()})
+                        self.send(Swept())
+                    case StandBy(guess) if guess.local_rank not in self._reserves:
+                        reserve = Reserve(guess)
+                        if not (pid := self._fork(guess, reserve.lifeline)):
+                            return guess, reserve.become()
+                        reserve.started(pid)
+                        self._reserves[guess.local_rank] = self._children[pid] = reserve
+                    case Spawn():
+                        (lifeline,) = self._channel.take_descriptors(1)
+                        if not (pid := self._summon(request, lifeline) or self._fork(request, lifeline)):
+                            return request, None
+                        os.close(lifeline)
+                        self.send(Spawned(pid))
+        self._sweep(set())
         os._exit(0)
+
+    def _summon(self, spawn: Spawn, lifeline: int) -> int | None:
+        reserve = self._reserves.pop(spawn.local_rank, None)
+        return reserve.pid if reserve and reserve.summon(spawn, lifeline) else None
+
+    def _fork(self, spawn: Spawn, lifeline: int) -> int:
+        # A worker may be signalled before it has its own handlers back, and must not miss that.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)
+        if not (pid := os.fork()):
+            self._become_worker(spawn, lifeline)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return pid
 
     def _report_exits(self) -> None:
         with suppress(BlockingIOError):
             os.read(self._wakeups, 1 << 16)
         for pid, code in processes.reap():
             self.send(Exited(pid, code))
+            if reserve := self._children.pop(pid, None):
+                if self._reserves.get(reserve.local_rank) is reserve:
+                    del self._reserves[reserve.local_rank]
+                    self.send(StandbyEnded(code, reserve.last_words()))
+                reserve.close()
 
-    def _sweep(self) -> None:
-        while processes.kill_descendants():
+    def _sweep(self, spared: set[int]) -> None:
+        while processes.kill_descendants(spared):
             select.select([self._wakeups], [], [], _SWEEP_PAUSE)
             self._report_exits()
 
     def _become_worker(self, spawn: Spawn, lifeline: int) -> None:
         os.setsid()
-        processes.die_with_lifeline(lifeline)
         signal.set_wakeup_fd(-1)
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
         self._channel.close()
+        for reserve in self._children.values():
+            reserve.close()
         os.close(self._wakeups)
         os.close(self._waker)
-        for path, stream in ((spawn.stdout, 1), (spawn.stderr, 2)):
-            if path:
-                with open(path, "ab") as file:
-                    os.dup2(file.fileno(), stream)
-        if spawn.cpus:
-            os.sched_setaffinity(0, spawn.cpus)
+        _settle_in(spawn, lifeline)
+
+
+def _settle_in(spawn: Spawn, lifeline: int) -> None:
+    processes.die_with_lifeline(lifeline)
+    for path, stream in ((spawn.stdout, 1), (spawn.stderr, 2)):
+        if path:
+            with open(path, "ab") as file:
+                os.dup2(file.fileno(), stream)
+    if spawn.cpus:
+        os.sched_setaffinity(0, spawn.cpus)
+
+
+def _report_to_daemon(gates: Gates) -> None:
+    last_words.install()
+    gates.after_torch(probe.on_torch_import)
+
+
+def _take_over(spawn: Spawn, lifeline: int, gates: Gates) -> None:
+    _settle_in(spawn, lifeline)
+    _report_to_daemon(gates)
 
 
 def _execute(command: list[str], environment: dict[bytes, bytes]) -> NoReturn:

@@ -1,0 +1,92 @@
+"""A worker that runs its script ahead of a restart, up to the first thing that only the restart can tell it."""
+
+import atexit
+import os
+import select
+import shutil
+import threading
+from collections.abc import Callable
+
+from perdure.channel import Channel
+from perdure.daemon.warm.messages import Spawn, Waiting
+from perdure.variables import ADDRESS_VARIABLE
+
+# These differ in each generation. `perdure.init` looks for the first, and `init_process_group` for the port.
+LATE = frozenset(
+    (ADDRESS_VARIABLE, "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE")
+)
+
+
+class Standby:
+    def __init__(self, channel: Channel[Spawn], output: list[int]) -> None:
+        """`output` are the files that hold back what the script writes to its two streams."""
+        self._channel = channel
+        self._output = output
+        self._consoles = [os.dup(1), os.dup(2)]
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._read: set[str] = set()
+        self._waiting = True
+        for stream, file in enumerate(output, 1):
+            os.dup2(file, stream)
+
+    def arm(self, take_over: Callable[[Spawn, int], None]) -> None:
+        """Call this once the environment is the guessed one. `take_over` gets the real request and its lifeline."""
+        self._take_over = take_over
+        self._guessed = dict(os.environb)
+        self._plain = plain = type(os.environ)
+        note = self._note
+
+        class Watched(plain):  # type: ignore[valid-type,misc]
+            def __getitem__(self, name: str) -> str:
+                note(name)
+                return plain.__getitem__(self, name)  # not `super()`: by now the class may be the plain one again
+
+        os.environ.__class__ = Watched
+        atexit.register(self._report_if_summoned)
+
+    def _note(self, name: str) -> None:
+        if os.getpid() == self._pid:
+            self._read.add(name)
+            if name in LATE:
+                self._await_summons()
+
+    def _report_if_summoned(self) -> None:
+        """A standby may be given a seat before it gets to wait, and then what it said as it ended is wanted."""
+        if os.getpid() == self._pid and self._waiting and select.select([self._channel.connection], [], [], 0)[0]:
+            self._await_summons()
+
+    def _await_summons(self) -> None:
+        with self._lock:
+            if not self._waiting:
+                return
+            self._waiting = False
+            self._channel.send(Waiting([os.fsencode(name) for name in self._read - LATE]))
+            try:
+                spawn = self._channel.receive(None)
+            except EOFError:
+                os._exit(1)
+            (lifeline,) = self._channel.take_descriptors(1)
+            self._channel.close()
+            self._correct_environment(spawn.environment)
+            os.environ.__class__ = self._plain
+            for stream, console in enumerate(self._consoles, 1):
+                os.dup2(console, stream)
+                os.close(console)
+            self._take_over(spawn, lifeline)
+            self._release_output()
+
+    def _correct_environment(self, real: dict[bytes, bytes]) -> None:
+        """Whatever the script has set for itself stays, as it would after an ordinary start."""
+        for name in real.keys() | self._guessed.keys():
+            if os.environb.get(name) == self._guessed.get(name) != real.get(name):
+                if name in real:
+                    os.environb[name] = real[name]
+                else:
+                    del os.environb[name]
+
+    def _release_output(self) -> None:
+        for stream, file in enumerate(self._output, 1):
+            with open(file, "rb") as held, open(stream, "wb", closefd=False) as destination:
+                held.seek(0)
+                shutil.copyfileobj(held, destination)
