@@ -32,6 +32,10 @@ class _Event(Struct, frozen=True, kw_only=True, tag_field="event", tag=True):
     time: float = field(default_factory=now)
 
 
+class Launched(_Event, frozen=True):
+    """A daemon has started. In the run's journal, the first of a launch: whatever came before is over."""
+
+
 class RunStarted(_Event, frozen=True):
     run_id: str
     run_dir: str
@@ -200,7 +204,8 @@ class Notice(_Event, frozen=True):
 
 
 Event = (
-    RunStarted
+    Launched
+    | RunStarted
     | GenerationStarted
     | Seated
     | SparesChanged

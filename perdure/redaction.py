@@ -7,8 +7,11 @@ from itertools import pairwise
 
 _MASK = "***"
 _SHORTEST = 6  # masking anything shorter would garble the text around it
-_SECRET_NAME = re.compile(r"(secret|passw(or)?d|(?<!pad.)(?<![be]os.)token|(api|access|secret|private).?key)\Z", re.I)
-_LOGIN_IN_A_URL = re.compile(r"(?<=://)([^/\s:@]{0,256}):[^/\s@]{1,256}@")
+_OF_A_TOKENIZER = "".join(f"(?<!{kind}.)" for kind in ("pad", "bos", "eos", "unk", "sep", "cls", "mask", "max", "new"))
+_SECRET_NAME = re.compile(rf"(secret|passw(or)?d|{_OF_A_TOKENIZER}token|(api|access|secret|private).?key)\Z", re.I)
+# A password may have any character, but digits up to a slash are a port. A long name that stands alone is a token.
+_PASSWORD_IN_A_URL = re.compile(r"(?<=://)([^/\s:@]{0,256}):(?!\d+/)\S{1,256}@")
+_TOKEN_IN_A_URL = re.compile(r"(?<=://)[^/\s:@]{20,256}@")
 
 
 class Redactor:
@@ -23,18 +26,26 @@ class Redactor:
 
     def add(self, secrets: Iterable[str | None]) -> None:
         long_enough = {text for secret in secrets if len(text := (secret or "").strip()) >= _SHORTEST}
-        self._secrets = sorted({*self._secrets, *long_enough}, key=len, reverse=True)
+        escaped = {repr(secret)[1:-1] for secret in long_enough}  # as a traceback shows them
+        self._secrets = sorted({*self._secrets, *long_enough, *escaped}, key=len, reverse=True)
 
     def __call__(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, _MASK)
-        return _LOGIN_IN_A_URL.sub(rf"\1:{_MASK}@", text)
+        return _TOKEN_IN_A_URL.sub(f"{_MASK}@", _PASSWORD_IN_A_URL.sub(rf"\1:{_MASK}@", text))
 
 
 def _secrets_among(words: Sequence[str]) -> Iterator[str]:
     for before, word in pairwise(["", *words]):
-        if before.startswith("-") and _SECRET_NAME.search(before):
+        if (
+            before.startswith("-")
+            and _SECRET_NAME.search(before)
+            and not word.startswith("--")
+            and not word.endswith(".py")
+        ):
             yield word
+        if _SECRET_NAME.search((parts := word.partition("="))[0]):
+            yield parts[2]
         for setting in word.split(","):
             yield from (
                 setting[at.end() :] for at in re.finditer("=", setting) if _SECRET_NAME.search(setting[: at.start()])

@@ -25,6 +25,7 @@ from perdure.variables import DEFAULT_PORT
 
 _TIMEOUT = 10.0
 _MAX_ANSWER = 1 << 24
+_SILENCE = 60.0
 _SHOWN = 5
 _BARS = "▁▂▃▄▅▆▇█"
 
@@ -72,7 +73,12 @@ def _read(run_dir: Path) -> dict[str, Any]:
     except OSError as error:
         advice = "give the directory of a `perdure run`, or a daemon's address with its http://"
         raise UsageError(f"cannot read {error.filename}: {error.strerror}; {advice}") from None
-    story.checkpoints = list(_stored(run_dir / "checkpoints")) or story.checkpoints
+    if not last:
+        raise UsageError(f"{run_dir / 'events.jsonl'} has no event that can be read")
+    if story.clock.activity != "down" and (silence := time.time() - last) > _SILENCE:
+        progress.summary = f"nothing has been written for {_span(silence)}, so it may have been killed"
+    if any(run_dir.glob("checkpoints/step-*")):
+        story.checkpoints = list(_stored(run_dir / "checkpoints"))
     heard = {host: Bulletin(progress.report(), [])}
     return status_of(progress.report(), story, progress.seats, heard, last)
 

@@ -139,12 +139,20 @@ def test_secrets_are_known_by_their_names_and_other_words_are_left_alone(monkeyp
     monkeypatch.setenv("MAX_TOKENS", "1000000")
     redact = Redactor(["--rdzv-conf=user=trainer,password=second=one", "--pad-token=<padding>", "hf.token=third-one"])
     assert redact("first-secret, second=one and third-one") == "***, *** and ***"
-    assert redact(harmless := "trainer 1000000 <padding> http://host:80/a@b") == harmless
+    assert redact(harmless := "trainer 1000000 <padding> http://host:80/a@b ssh://git@host") == harmless
+
+
+def test_a_secret_may_have_any_character():
+    redact = Redactor(["--password=ab,cdefghij", "--token", "back\\slash", "--use-auth-token", "--batch-size"])
+    assert redact(repr(["ab,cdefghij", "back\\slash", "--batch-size"])) == "['***', '***', '--batch-size']"
+    urls = "s3://me:ab/cd+ef@bucket db://me:p@ss1234@db https://abc_0123456789abcdefghij@host"
+    assert redact(urls) == "s3://me:***@bucket db://me:***@db https://***@host"
 
 
 def a_run(steps, fails_every):
     """A second a step, of which a hundredth is a snapshot. Each failure hangs for 5 s, redoes 2 steps and takes 3 s."""
     now, step, restarts = 1000.0, 0, 0
+    yield events.Launched(time=now)
     yield events.RunStarted("id", "run", 1, None, time=now)
     while step < steps:
         yield events.GenerationStarted(restarts, [1], True, 1, 1, restarts, time=now + 1)
@@ -178,6 +186,31 @@ def test_every_second_is_accounted_for():
         "training",
         "down",
     ]
+
+
+@pytest.mark.parametrize(("saved", "redone"), [(None, 100), (70, 30)])
+def test_what_a_killed_launch_had_not_saved_is_no_goodput(saved, redone):
+    story = Story()
+    killed = list(a_run(100, fails_every=999))[:-1]
+    again = [events.Launched(time=2000), events.RunStarted("id", "run", 1, saved, time=2000)]
+    for event in (*killed, *again, *[events.Resumed(saved, "storage", None, time=2000)] * bool(saved)):
+        story(event)
+    assert (story.clock.wasted["redone"], story.clock.seconds["down"]) == (redone, 897)
+
+
+def test_a_spare_that_outlives_the_others_tells_the_whole_story(cluster):
+    first = cluster.start("1:1")
+    cluster.wait_for_training([first])
+    spare = cluster.start("1:1")
+    spare.wait_for_output("spare")
+    cluster.wait_for_training([first])
+    first.process.terminate()
+    cluster.wait_for_training([spare])
+    timeline = [activity for _, activity in json.loads(spare.get("/status")[1])["timeline"]]
+    assert timeline.count("training") == 2 and "down" not in timeline
+    cluster.finish([spare])
+    kinds = [type(event) for event in journal.read(cluster.host.run_dir / "events.jsonl")]
+    assert kinds[0] is events.Launched and kinds.count(events.Launched) == 1
 
 
 def test_a_long_runs_journal_is_bounded_and_still_tells_its_story(tmp_path, monkeypatch):

@@ -4,9 +4,6 @@ name: perdure
 
 x-host: &host
   image: perdure
-  build:
-    context: ../..
-    dockerfile: deploy/docker/Dockerfile
   command:
     - run
     - --nnodes=1:2
@@ -23,6 +20,7 @@ x-host: &host
     PERDURE_JOB_SECRET: ${PERDURE_JOB_SECRET:?give the hosts a secret to share}
   depends_on: [etcd]
   read_only: true
+  shm_size: 1g  # for loader workers and NCCL
   tmpfs: [/tmp]
   volumes: [runs:/runs]
   stop_grace_period: 1m
@@ -30,9 +28,13 @@ x-host: &host
 services:
   host-1:
     <<: *host
+    build:
+      context: ../..
+      dockerfile: deploy/docker/Dockerfile
     ports: [127.0.0.1:29301:29300]
   host-2:
     <<: *host
+    pull_policy: never  # it runs what host-1 builds
     ports: [127.0.0.1:29302:29300]
 
   etcd:

@@ -40,8 +40,10 @@ spec:
                         - secretRef: {name: perdure}
                       volumeMounts:
                         - {name: runs, mountPath: /runs}
+                        - {name: shared-memory, mountPath: /dev/shm}
                   volumes:
                     - {name: runs, persistentVolumeClaim: {claimName: perdure-runs}}
+                    - {name: shared-memory, emptyDir: {medium: Memory}}
 ---
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainJob

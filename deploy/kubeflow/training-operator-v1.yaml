@@ -35,5 +35,7 @@ spec:
                 - secretRef: {name: perdure}
               volumeMounts:
                 - {name: runs, mountPath: /runs}
+                - {name: shared-memory, mountPath: /dev/shm}
           volumes:
             - {name: runs, persistentVolumeClaim: {claimName: perdure-runs}}
+            - {name: shared-memory, emptyDir: {medium: Memory}}

@@ -14,7 +14,7 @@ groups:
 
       - alert: PerdureJobVanished
         expr: |
-          max by (job) (last_over_time(perdure_eta_seconds[30m])) > 600
+          last_over_time((max by (job) (perdure_eta_seconds))[30m:1m]) > 600
           unless on (job) perdure_start_timestamp_seconds
         for: 2m
         labels: {severity: critical}
@@ -60,14 +60,12 @@ groups:
 
       - alert: PerdureCheckpointOld
         expr: |
-          time() - (
-            max by (job) (max_over_time(perdure_last_checkpoint_timestamp_seconds[2h]) > 0)
-            or min by (job) (perdure_start_timestamp_seconds)
-          ) > 3600
-          and on (job) perdure_start_timestamp_seconds
+          time() - max by (job) (max_over_time(perdure_last_checkpoint_timestamp_seconds[2h])) > 3600
+          and on (job) time() - min by (job) (perdure_start_timestamp_seconds) > 3600
+          and on (job) perdure_last_snapshot_timestamp_seconds > 0
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.job }} has written no checkpoint for {{ $value | humanizeDuration }}"
+          summary: "{{ $labels.job }} has written no checkpoint for over an hour"
           runbook: runbook.md#perdurecheckpointold
 
       - alert: PerdureStorageDown

@@ -21,7 +21,8 @@ tests:
     input_series:
       - {series: 'perdure_eta_seconds{job="sick"}', values: 5000x10 stale}
       - {series: 'perdure_start_timestamp_seconds{job="sick"}', values: 1x10 stale}
-      - {series: 'perdure_eta_seconds{job="well"}', values: 600-59x10 stale}
+      - {series: 'perdure_eta_seconds{job="well", instance="first leader"}', values: 900-59x2 stale}
+      - {series: 'perdure_eta_seconds{job="well", instance="second leader"}', values: _x3 700-59x7 stale}
       - {series: 'perdure_start_timestamp_seconds{job="well"}', values: 1x10 stale}
     promql_expr_test:
       - expr: &PerdureJobVanished count by (job) (ALERTS{alertname="PerdureJobVanished", alertstate="firing"})
@@ -81,6 +82,14 @@ tests:
     input_series:
       - {series: 'perdure_last_checkpoint_timestamp_seconds{job="sick"}', values: 0x80}
       - {series: 'perdure_start_timestamp_seconds{job="sick"}', values: 1x80}
+      - {series: 'perdure_last_snapshot_timestamp_seconds{job="sick"}', values: 1+60x80}
+      - {series: 'perdure_last_checkpoint_timestamp_seconds{job="saves for itself"}', values: 0x80}
+      - {series: 'perdure_last_snapshot_timestamp_seconds{job="saves for itself"}', values: 0x80}
+      - {series: 'perdure_start_timestamp_seconds{job="saves for itself"}', values: 1x80}
+      - {series: 'perdure_last_checkpoint_timestamp_seconds{job="requeued"}', values: 1x2 stale}
+      - {series: 'perdure_last_snapshot_timestamp_seconds{job="requeued"}', values: _x63 3780x9}
+      - {series: 'perdure_start_timestamp_seconds{job="requeued"}', values: _x63 3780x9}
+      - {series: 'perdure_last_snapshot_timestamp_seconds{job="well"}', values: 1+60x80}
       - {series: 'perdure_last_checkpoint_timestamp_seconds{job="well"}', values: 0+60x80}
       - {series: 'perdure_start_timestamp_seconds{job="well"}', values: 1x80}
     promql_expr_test:

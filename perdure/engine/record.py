@@ -25,7 +25,7 @@ _MAX_FILE_SIZE = 1 << 26
 
 def contents(config: Any, files: Iterable[str | os.PathLike[str]]) -> dict[str, bytes]:
     """By name. Files that share one keep as much of their paths as tells them apart."""
-    found = {"command.sh": os.fsencode(Redactor(sys.orig_argv)(shlex.join(sys.orig_argv)) + "\n")}
+    found = {"command.sh": os.fsencode(shlex.join(map(Redactor(sys.orig_argv), sys.orig_argv)) + "\n")}
     if config is not None:
         found[_CONFIG] = yaml.safe_dump(_plain(config), allow_unicode=True, sort_keys=False).encode()
     script = getattr(sys.modules["__main__"], "__file__", None)

@@ -18,6 +18,7 @@ class Clock(Struct):
     # The step, and the seconds of training by then: at this generation's first, and at its newest.
     first: tuple[int, float] | None = None
     newest: tuple[int, float] | None = None
+    steps: tuple[int, int] | None = None  # from which to which the kept training goes
 
     @property
     def goodput(self) -> float | None:
@@ -38,16 +39,23 @@ class Clock(Struct):
                 self.advance(event.time)
                 self.newest = event.step, self.seconds["training"]
                 self.first = self.first or self.newest
+                self.steps = self.steps[0] if self.steps else event.step, event.step
+            case events.Launched():
+                self.activity, self.first, self.newest = "down", None, None  # the last one may have been killed
+                self._enter("starting", event)
             case events.RunStarted():
-                if self.activity not in ("waiting", "recovering"):  # then the last launch was killed without a word
-                    self.activity = "down"
                 self._enter("recovering" if self.activity == "recovering" else "starting", event)
+                if event.checkpoint_step is None:
+                    self._go_back_to(0)
+            case events.Resumed():
+                self._go_back_to(event.step)
             case events.Waiting():
                 self._enter("waiting", event)
             case events.WorkerFailed():
                 self._enter("recovering", event)
             case events.Restarting():
-                self.wasted["redone"] += self._cost_of(event.steps_redone)
+                self.wasted["redone"] += self._cost_of(event)
+                self.steps = self.steps and (min(self.steps[0], event.step), event.step)
             case events.GenerationStarted():
                 self._enter("starting" if self.activity == "starting" or not self.newest else "recovering", event)
                 self.first = self.newest = None
@@ -62,9 +70,18 @@ class Clock(Struct):
         self.advance(event.time)
         self.activity = activity
 
-    def _cost_of(self, steps: int) -> float:
-        """Of so many finished steps, and of the unfinished one, which in a hang is most of it."""
+    def _cost_of(self, restart: events.Restarting) -> float:
+        """Of the finished steps, and of the unfinished one, which in a hang is most of it."""
         if not self.first or not self.newest:
             return 0.0
         made, took = self.newest[0] - self.first[0], self.newest[1] - self.first[1]
-        return self.seconds["training"] - self.newest[1] + (steps * took / made if made > 0 else 0.0)
+        # A journal whose keeper was lost lacks its last steps, so the restart may be from a later one.
+        back = (self.newest[0] - restart.step) * took / made if made > 0 else 0.0
+        return max(0.0, self.seconds["training"] - self.newest[1] + back)
+
+    def _go_back_to(self, step: int) -> None:
+        """Without a restart, as when a killed job is launched again. Each step is taken to have cost the same."""
+        if self.steps and step < self.steps[1]:
+            (start, end), kept = self.steps, self.seconds["training"] - self.wasted["redone"]
+            self.wasted["redone"] += kept * min(1.0, (end - step) / max(1, end - start))
+            self.steps = min(start, step), step

@@ -98,6 +98,8 @@ class Metrics(Collector):
         clock, now = self._clock, time.time()
         clock.advance(now)
         self._count_phase(now)
+        if not self._progress.leads and not self._progress.seats:  # the first wait is for the first leader to count
+            return
         totals: list[tuple[Counter, Mapping[Any, float]]] = [(self._spent, clock.seconds), (self._wasted, clock.wasted)]
         for counter, seconds in totals:
             for label in seconds.keys() - {"down"}:

@@ -26,11 +26,8 @@ _TEXTS = ("text", "summary", "traceback", "reason", "problem", "path")
 class Monitor:
     def __init__(self, run_dir: RunDir, host_id: str, alone: bool, redact: Redactor) -> None:
         """The run's journal is kept by whichever host leads. With many, each also keeps one of its own."""
-        self.progress, self.story = Progress(leads=alone), Story()
-        with suppress(OSError):
-            for event in journal.read(run_dir.journal(None)):
-                self.story(event)
-        self.story.break_off()
+        self._run_dir = run_dir
+        self.progress, self.story = Progress(leads=alone), self._story_on_record()
         self.metrics = Metrics(self.progress, self.story)
         self.journal = journal.Journal(run_dir.journal(None if alone else host_id))
         self.ask_around: Callable[[], Awaitable[Mapping[str, Bulletin]]] | None = None
@@ -39,6 +36,9 @@ class Monitor:
         self._redact = redact
         self._terminal = Terminal(sys.stderr, self.progress)
         self._loop, self._loop_thread = asyncio.get_running_loop(), threading.current_thread()
+        self._known_until = self.story.clock.time
+        self._before_any_seat: list[events.Event] | None = None if alone else []
+        self.emit(events.Launched())
 
     def emit(self, event: events.Event) -> None:
         """Any thread may call this."""
@@ -52,8 +52,8 @@ class Monitor:
             self.metrics.catch_up()
         for consume in (self.progress, self.story, self.metrics, self.journal, self._terminal):
             consume(event)
-        if self._runs_journal and self.progress.leads:
-            self._runs_journal(event)
+        if self._runs_journal:
+            self._keep_for_the_run(event, self._runs_journal)
 
     def bulletin(self, with_story: bool) -> Bulletin:
         return Bulletin(self.progress.report(), self.story.checkpoints, self.story if with_story else None)
@@ -75,3 +75,28 @@ class Monitor:
         self._terminal.close()
         for each in filter(None, (self.journal, self._runs_journal)):
             each.close()
+
+    def _keep_for_the_run(self, event: events.Event, runs_journal: journal.Journal) -> None:
+        if (backlog := self._before_any_seat) is not None and self.progress.seated and self.progress.seats:
+            self._before_any_seat = None
+            if self.progress.leads:
+                self._lead_from_nowhere(backlog, runs_journal)
+        elif backlog is not None and isinstance(event, events.Launched | events.Waiting):
+            backlog[2:] = [event]
+        if self.progress.leads:
+            runs_journal(event)
+
+    def _lead_from_nowhere(self, backlog: list[events.Event], runs_journal: journal.Journal) -> None:
+        """This host is either the first of a launch, or a spare that has outlived all who know the past."""
+        if (on_record := self._story_on_record()).clock.time > self._known_until:
+            self.adopt(on_record)
+        else:
+            for event in backlog:
+                runs_journal(event)
+
+    def _story_on_record(self) -> Story:
+        story = Story()
+        with suppress(OSError):
+            for event in journal.read(self._run_dir.journal(None)):
+                story(event)
+        return story

@@ -62,8 +62,9 @@ class Story(Struct):
     recovering: bool = False  # from the last of the failures
 
     def __call__(self, event: events.Event) -> None:
-        if isinstance(event, events.RunStarted) and self.clock.activity not in ("waiting", "recovering"):
-            self.break_off()
+        if isinstance(event, events.Launched):  # nothing more is known of the last launch, however it ended
+            self.clock.activity, self.recovering = "down", False
+            self._note_activity()
         self.clock(event)
         self._note_activity()
         match event:
@@ -81,11 +82,6 @@ class Story(Struct):
                     curve.cut_after(event.step)
         if self.recovering:
             self._follow_recovery(self.failures[-1], event)
-
-    def break_off(self) -> None:
-        """Nothing more is known of the last launch, however it ended."""
-        self.clock.activity, self.recovering = "down", False
-        self._note_activity()
 
     def _note_activity(self) -> None:
         clock = self.clock

@@ -45,7 +45,7 @@ spec:
             - --nnodes=2:4
             - --rdzv-backend=etcd-v3
             - --rdzv-endpoint=perdure-etcd:2379
-            - --rdzv-conf=read_timeout=900  # a pod that starts while etcd is away must not fail the job
+            - --rdzv-conf=join_timeout=86400,read_timeout=86400  # giving up on pods or on etcd would fail the job
             - --rdzv-id=$(JOB_NAME)
             - --local-addr=$(POD_IP)
             - --run-dir=/runs/$(JOB_NAME)
