@@ -36,7 +36,9 @@ lint: setup
 	$(BIN)/lint-imports
 
 bench: setup servers
+	$(BIN)/pip install --quiet --editable '.[bench]' --constraint constraints.txt
 	$(BIN)/python -m benchmarks.recovery
+	$(BIN)/python -m benchmarks.steady
 	$(BIN)/python -m benchmarks.host_loss
 	$(BIN)/python -m benchmarks.forming
 	$(BIN)/python -m benchmarks.snapshots

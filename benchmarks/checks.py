@@ -30,7 +30,7 @@ def measure(checks: str, seconds: float) -> tuple[float, float]:
         time.sleep(seconds)
         load = (cpu_seconds(daemon) - before) / (time.monotonic() - began)
         lines = map(str.split, (job.folder / "steps").read_text().splitlines())
-        ends = [float(when) for when, _, rank, _ in lines if rank == "0" and float(when) > began]
+        ends = [float(when) for when, _, rank, *_ in lines if rank == "0" and float(when) > began]
     step = (ends[-1] - ends[0]) / (len(ends) - 1)
     return step, load * step / RANKS
 

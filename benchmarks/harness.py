@@ -18,7 +18,7 @@ JOBS = Path(__file__).with_name("jobs")
 PERDURE = [sys.executable, "-m", "perdure", "run", "--snapshot-every=1", "--run-dir=run", "--http-port=0"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--max-restarts=1000", "--monitor-interval=0.01"]
 # Without the first, torchrun sometimes never recovers: its ranks dial the last attempt's ports.
-ENVIRONMENT = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "CUDA_VISIBLE_DEVICES": ""}
+ENVIRONMENT = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONUNBUFFERED": ""}
 PATIENCE = 120
 
 
@@ -27,6 +27,12 @@ class Step(NamedTuple):
     pid: int
     rank: int
     world_size: int
+    number: int
+    formation: int
+
+    @property
+    def maker(self) -> tuple[int, int]:
+        return self.pid, self.formation
 
 
 class Arena:
@@ -35,8 +41,9 @@ class Arena:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._launchers: list[psutil.Popen] = []
-        self._steps = (folder / "steps").open("a+")
-        self._workers: dict[int, int] = {}  # the pids of the group that stepped last, by rank
+        self.steps: list[Step] = []
+        self._file = (folder / "steps").open("a+")
+        self._looked_at = 0
 
     def launch(self, command: Sequence[str | Path], **variables: str) -> psutil.Popen:
         with (self.folder / "output").open("a") as output:
@@ -45,31 +52,38 @@ class Arena:
         self._launchers.append(launcher)
         return launcher
 
-    def worker(self, rank: int) -> psutil.Process:
-        return psutil.Process(self._workers[rank])
+    def kill(self, rank: int) -> float:
+        """Returns when that was."""
+        self.catch_up()
+        self._looked_at = len(self.steps)
+        victim, now = next(step.pid for step in reversed(self.steps) if step.rank == rank), time.monotonic()
+        os.kill(victim, signal.SIGKILL)
+        return now
+
+    def catch_up(self) -> None:
+        self.steps += [Step(float(when), *map(int, rest)) for when, *rest in map(str.split, self._file.readlines())]
 
     def next_step_of_a_new_group(self, world_size: int) -> float:
-        """When `world_size` new workers had each finished a step."""
-        deadline, old = time.monotonic() + PATIENCE, set(self._workers.values())
+        """When each of its `world_size` workers had finished a step."""
+        deadline, old = time.monotonic() + PATIENCE, {step.maker for step in self.steps[: self._looked_at]}
         first: dict[int, Step] = {}
         while len(first) < world_size:
-            if not (line := self._steps.readline()):
+            if self._looked_at == len(self.steps):
                 if time.monotonic() > deadline:
-                    raise TimeoutError(f"no step was made:\n{(self.folder / 'output').read_text()}")
+                    raise TimeoutError(f"no step was made:\n{(self.folder / 'output').read_text()[-5000:]}")
                 time.sleep(0.05)  # the times are the workers' own, so this does not blur them
+                self.catch_up()
                 continue
-            when, *numbers = line.split()
-            step = Step(float(when), *map(int, numbers))
-            if step.pid not in old and step.world_size == world_size:
+            step, self._looked_at = self.steps[self._looked_at], self._looked_at + 1
+            if step.maker not in old and step.world_size == world_size:
                 first.setdefault(step.rank, step)
-        self._workers = {rank: step.pid for rank, step in first.items()}
         return max(step.time for step in first.values())
 
     def close(self) -> None:
         for launcher in self._launchers:
             signal_tree(launcher, signal.SIGKILL)
             launcher.wait()
-        self._steps.close()
+        self._file.close()
 
 
 @contextmanager
@@ -101,4 +115,4 @@ def compare(measure: str, seconds: Mapping[str, Sequence[float]]) -> None:
     for launcher, samples in seconds.items():
         median = statistics.median(samples)
         spread = f"{min(samples):.3f} to {max(samples):.3f}, n={len(samples)}"
-        print(f"  {launcher:16} {median:7.3f} s  ({spread})  {median / ours:5.2f} x perdure's")
+        print(f"  {launcher:32} {median:7.3f} s  ({spread})  {median / ours:5.2f} x perdure's")

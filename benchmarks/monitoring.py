@@ -101,8 +101,7 @@ def recovery_under_a_flood() -> None:
             for name, switch in (("perdure", flooder.suspend), ("flooded", flooder.resume)):
                 switch()
                 time.sleep(1)
-                killed = time.monotonic()
-                job.worker(1).kill()
+                killed = job.kill(1)
                 seconds[name].append(job.next_step_of_a_new_group(3) - killed)
     compare("A kill to the next step, in peace and under a flood of requests", seconds)
 

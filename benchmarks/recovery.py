@@ -1,38 +1,79 @@
-"""One host: from a launch to the first finished step, and from a killed rank to the next."""
+"""One host, beside every peer: from a killed rank to the next finished step, and the goodput under such kills."""
 
 import argparse
+import statistics
 import time
 from collections import defaultdict
+from itertools import pairwise
+from pathlib import Path
 
-from benchmarks.harness import JOBS, PERDURE, TORCHRUN, arena, compare
+from benchmarks import peers, plot
+from benchmarks.contenders import CONTENDERS, RANKS, Contender, Torchft
+from benchmarks.harness import Step, arena, compare
 
-LAUNCHERS = {
-    "perdure": (PERDURE, JOBS / "with_perdure.py"),
-    "torchrun": ([*TORCHRUN, "--standalone", "--local-addr=127.0.0.1"], JOBS / "with_torchrun.py"),
-}
+PERIOD, KILLS = 10, 2  # a third would leave the in-process restart no rank
+SET_UP = 10
+
+
+def trial(kind: type[Contender], period: float, **variables: str) -> tuple[list[float], float]:
+    """The seconds from each kill to the next step, and the share of the time that went into kept steps."""
+    with arena() as job:
+        contender, ranks, recoveries = kind(job, variables), RANKS, []
+        contender.start()
+        job.next_step_of_a_new_group(ranks)
+        time.sleep(period if "SET_UP" in variables else 2)
+        began = time.monotonic()
+        for _ in range(KILLS):
+            killed = job.kill(ranks - 1)
+            contender.replace(ranks - 1)
+            ranks = contender.ranks_after_a_kill(ranks)
+            recoveries.append(job.next_step_of_a_new_group(ranks) - killed)
+            if isinstance(contender, Torchft):
+                job.next_step_of_a_new_group(ranks := RANKS)
+            time.sleep(max(1, killed + period - time.monotonic()))
+        wall = time.monotonic() - began
+        job.catch_up()
+        return recoveries, 1 - time_lost(job.steps, began) / wall
+
+
+def time_lost(steps: list[Step], since: float) -> float:
+    """By how much the steps at which the group changed came later than a usual one. Any redone are part of that."""
+    first, makers = {}, defaultdict(set)
+    for step in steps:
+        first.setdefault(step.number, step.time)
+        makers[step.number].add(step.maker)
+    usual, disturbed = [], []
+    for before, number in pairwise(sorted(first)[:-1]):  # not all ranks have finished the last
+        if first[number] > since:
+            (usual if makers[number] == makers[before] else disturbed).append(first[number] - first[before])
+    return sum(max(0.0, seconds - statistics.median(usual or [0])) for seconds in disturbed)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, default=3)
-    parser.add_argument("--launches", type=int, default=5)
-    parser.add_argument("--kills", type=int, default=3, help="in each launch")
+    parser.add_argument("--launches", type=int, default=3)
+    parser.add_argument("--models", nargs="+", choices=["toy", "transformer"], default=["toy", "transformer"])
+    parser.add_argument("--plot", type=Path, default=Path("docs/recovery.svg"))
     options = parser.parse_args()
+    for peer in peers.REQUIREMENTS:
+        peers.program(peer, "python")
 
-    startups, recoveries = defaultdict(list), defaultdict(list)
-    for _ in range(options.launches):
-        for name, (launcher, script) in LAUNCHERS.items():
-            with arena() as job:
-                began = time.monotonic()
-                job.launch([*launcher, f"--nproc-per-node={options.ranks}", script])
-                startups[name].append(job.next_step_of_a_new_group(options.ranks) - began)
-                for kill in range(options.kills):
-                    time.sleep(1)  # of steady training
-                    victim, began = job.worker(kill % options.ranks), time.monotonic()
-                    victim.kill()
-                    recoveries[name].append(job.next_step_of_a_new_group(options.ranks) - began)
-    compare(f"Launch to the first finished step, {options.ranks} ranks", startups)
-    compare(f"Kill to the next finished step, {options.ranks} ranks", recoveries)
+    seconds, goodput = {model: defaultdict(list) for model in options.models}, defaultdict(list)
+    for model in options.models:
+        for _ in range(options.launches):
+            for name, kind in CONTENDERS.items():
+                recoveries, share = trial(kind, PERIOD, MODEL=model)
+                seconds[model][name] += recoveries
+                goodput[name] += [share] * (model == "toy")
+            if model == "toy":
+                recoveries, _ = trial(CONTENDERS["perdure --standby"], PERIOD + 2, MODEL=model, SET_UP=str(SET_UP))
+                seconds[model][f"perdure --standby, {SET_UP} s set-up"] += recoveries
+        compare(f"Kill to the next finished step, {model}, {RANKS} ranks", seconds[model])
+    print(f"\nGoodput, toy, a kill every {PERIOD} s")
+    for name, shares in goodput.items():
+        if shares:
+            print(f"  {name:32} {statistics.median(shares):6.1%}  ({min(shares):.1%} to {max(shares):.1%})")
+    plot.recoveries(seconds, options.plot)
 
 
 if __name__ == "__main__":

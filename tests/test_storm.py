@@ -1,6 +1,7 @@
 """Hundreds of faults change no bit and leave nothing behind. `STORM_SEED` and `STORM_FAULTS` choose another storm."""
 
 import os
+import statistics
 from collections import Counter
 
 import psutil
@@ -28,9 +29,11 @@ def test_a_storm_of_faults(cluster, minio, forked):
     storm.end()
 
     ((steps, digest),) = {tuple(text.split()) for text in cluster.host.digests()}
-    early, late = ([*map(max, zip(*part, strict=True))] for part in (held[: count // 3], held[-count // 3 :]))
+    early, late = (
+        [*map(statistics.median, zip(*part, strict=True))] for part in (held[: count // 3], held[-count // 3 :])
+    )
     print(f"seed {seed}: {dict(struck)}; {steps} steps; descriptors and MB went from {early} to {late}")
     assert forked.run(train, kind="convnet", steps=int(steps), exact=True, run_dir=None) == [digest]
     assert minio.checkpoint_steps()[-1] == int(steps)
     assert not any(run.processes() for run in cluster.runs)
-    assert late[0] <= early[0] + 16 and late[1] <= early[1] * 1.1  # a peer's copies come and go
+    assert late[0] <= early[0] + 8 and late[1] <= early[1] * 1.1  # a peer's copies come and go

@@ -1,8 +1,12 @@
+import os
+import time
+
 import toy
 from torch.nn.functional import cross_entropy
 
 import perdure
 
+time.sleep(float(os.environ.get("SET_UP", 0)))  # as if to index a dataset
 job = perdure.init()
 model, optimizer = toy.model_and_optimizer()
 job.track(model=model, optimizer=optimizer)
@@ -11,4 +15,4 @@ for x, y in job.steps(perdure.Loader(toy.DATA, toy.GLOBAL_BATCH, shuffle=True), 
     optimizer.zero_grad()
     job.backward(cross_entropy(model(x), y))
     optimizer.step()
-    toy.finished_step()
+    toy.finished_step(job.step)

@@ -18,11 +18,11 @@ if os.path.exists("saved.pt"):
     first = saved["step"]
 
 for step in itertools.count(first):
-    x, y = toy.DATA[torch.randint(len(toy.DATA), (toy.GLOBAL_BATCH // dist.get_world_size(),))]
+    x, y = toy.batch(dist.get_world_size())
     optimizer.zero_grad()
     cross_entropy(model(x), y).backward()
     optimizer.step()
-    toy.finished_step()
-    if dist.get_rank() == 0:
+    toy.finished_step(step)
+    if dist.get_rank() == 0 and os.environ.get("SAVES") != "never":
         torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step + 1}, "saving.pt")
         os.replace("saving.pt", "saved.pt")
