@@ -69,11 +69,36 @@ def test_standbys_take_the_seats_again_and_again_and_leave_nothing_behind(host):
 
 
 def test_they_change_no_bit_even_if_they_are_called_before_they_are_ready(host, clean_digests):
-    slow = 'time.sleep(1 if any(Path().glob("seated-*")) else 0)'
-    faults = [Fault("step", 5, 1), Fault("step", 12, 0, "raise")]
-    host.run("--standby", write_script(host, CLASSIFIER, slow), faults=faults)
+    # A standby has no port in its environment. These are not ready until their generation's failure is on record.
+    slow = """failures = lambda: Path("run/events.jsonl").read_text().count("WorkerFailed")
+    if "MASTER_PORT" not in list(os.environ):
+        Path(f"early-{os.getpid()}").touch()
+        while not failures():
+            time.sleep(0.01)"""
+    host.write("hold", "")
+    faults = [Fault("step", 5, 0, "pause"), Fault("step", 6, 1)]
+    run = host.start("--standby", write_script(host, CLASSIFIER, slow), faults=faults)
+    run.wait_until(lambda: len(pids(host, "early")) == 3)
+    unready = pids(host, "early")
+    (host.folder / "hold").unlink()
+    run.finish()
     assert host.digests() == clean_digests
-    assert len(host.events("WorkerFailed")) == 2
+    assert set(host.events("GenerationStarted")[1]["pids"]) == unready
+
+
+@pytest.mark.soak
+def test_one_with_nowhere_to_wait_does_not_train_beside_the_job(host):
+    script = """
+        import os, time, torch
+        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+        while True:
+            optimizer.step()
+            open(f"trained-{os.getpid()}", "w").close()
+            time.sleep(0.02)
+    """
+    run = host.start("--standby", host.write("train.py", script), ranks=2)
+    run.wait_until(lambda: sum("an optimizer's step before" in notice["text"] for notice in run.events("Notice")) == 2)
+    assert pids(host, "trained") <= set(run.events("GenerationStarted")[0]["pids"])
 
 
 def test_one_that_fails_is_reported_and_the_restart_does_without(host):

@@ -154,7 +154,8 @@ class Generation:
                     self._emit(events.LoopStarted("train", None, None))
                 self.optimizer_steps = step
                 self._emit(events.Progressed(step, 0, step, None, {}))
-                self._stepped()
+                if self._plan.world_size > 1:  # alone, it may well make no group, and so have nowhere to wait
+                    self._stepped()
 
     def _stepped(self) -> None:
         """Standbys start only now, so that they do not slow the recovery, and find what the set-up has cached."""

@@ -54,6 +54,7 @@ def main() -> None:
     os.environb.update(spawn.environment)
     if standby:
         standby.arm(lambda summons, lifeline: _take_over(summons, lifeline, gates))
+        gates.after_torch(standby.guard_torch)
     else:
         _report_to_daemon(gates)
     script.run(command, gates)

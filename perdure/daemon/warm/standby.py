@@ -4,8 +4,11 @@ import atexit
 import os
 import select
 import shutil
+import socket
 import threading
 from collections.abc import Callable
+from functools import wraps
+from typing import Any
 
 from perdure.channel import Channel
 from perdure.daemon.warm.messages import Spawn, Waiting
@@ -27,6 +30,7 @@ class Standby:
         self._lock = threading.RLock()
         self._read: set[str] = set()
         self._waiting = True
+        self._on_summons: Callable[[], None] = lambda: None
         for stream, file in enumerate(output, 1):
             os.dup2(file, stream)
 
@@ -44,6 +48,26 @@ class Standby:
 
         os.environ.__class__ = Watched
         atexit.register(self._report_if_summoned)
+        os.register_at_fork(before=lambda: self._read.update(map(os.fsdecode, self._guessed)))  # a child may read any
+
+    def guard_torch(self) -> None:
+        """A script that asks for no late variable must neither join the running group nor train beside it."""
+        import torch.distributed as dist
+        from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+        def refuse_to_train(*_: object) -> None:
+            if os.getpid() == self._pid and self._waiting:
+                os.write(2, b"\nit came to an optimizer's step before perdure.init or init_process_group\n")
+                self._report_if_summoned()
+                os._exit(1)
+
+        @wraps(join := dist.init_process_group)
+        def join_when_summoned(*args: Any, **kwargs: Any) -> None:
+            self._note("MASTER_PORT")
+            join(*args, **kwargs)
+
+        dist.init_process_group = join_when_summoned
+        self._on_summons = register_optimizer_step_pre_hook(refuse_to_train).remove
 
     def _note(self, name: str) -> None:
         if os.getpid() == self._pid:
@@ -53,8 +77,10 @@ class Standby:
 
     def _report_if_summoned(self) -> None:
         """A standby may be given a seat before it gets to wait, and then what it said as it ended is wanted."""
-        if os.getpid() == self._pid and self._waiting and select.select([self._channel.connection], [], [], 0)[0]:
-            self._await_summons()
+        if os.getpid() == self._pid and self._waiting:
+            self._channel.connection.shutdown(socket.SHUT_WR)  # no seat from now on
+            if select.select([self._channel.connection], [], [], 0)[0]:
+                self._await_summons()
 
     def _await_summons(self) -> None:
         with self._lock:
@@ -73,6 +99,7 @@ class Standby:
             for stream, console in enumerate(self._consoles, 1):
                 os.dup2(console, stream)
                 os.close(console)
+            self._on_summons()
             self._take_over(spawn, lifeline)
             self._release_output()
 
