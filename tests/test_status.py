@@ -90,6 +90,7 @@ def test_a_restart_appears_on_the_page_without_a_reload_and_text_stays_text(host
     assert [secret for secret in SECRETS if secret in told] == [] and "me:***@bucket" in told
 
 
+@pytest.mark.soak
 def test_bad_requests_are_refused_and_idle_ones_hold_up_neither_a_probe_nor_a_recovery(host):
     run = start(host)
     address = "127.0.0.1", int(run.url.rpartition(":")[2])
@@ -198,6 +199,18 @@ def test_what_a_killed_launch_had_not_saved_is_no_goodput(saved, redone):
     assert (story.clock.wasted["redone"], story.clock.seconds["down"]) == (redone, 897)
 
 
+def test_a_script_with_checkpoints_of_its_own_is_not_taken_to_start_over():
+    story = Story()
+    for event in list(a_run(100, fails_every=999))[:-1]:
+        if not isinstance(event, events.Initialized):
+            story(event)
+    story(events.Restarting(1, 0, 0, time=1103))
+    story(events.Launched(time=2000))
+    story(events.RunStarted("id", "run", 1, None, time=2000))
+    assert story.clock.wasted["redone"] == 0
+
+
+@pytest.mark.soak
 def test_a_spare_that_outlives_the_others_tells_the_whole_story(cluster):
     first = cluster.start("1:1")
     cluster.wait_for_training([first])

@@ -19,6 +19,7 @@ class Clock(Struct):
     first: tuple[int, float] | None = None
     newest: tuple[int, float] | None = None
     steps: tuple[int, int] | None = None  # from which to which the kept training goes
+    restores: bool = False  # if not, the script has its own checkpoints, and what it goes back to is not known
 
     @property
     def goodput(self) -> float | None:
@@ -39,7 +40,10 @@ class Clock(Struct):
                 self.advance(event.time)
                 self.newest = event.step, self.seconds["training"]
                 self.first = self.first or self.newest
-                self.steps = self.steps[0] if self.steps else event.step, event.step
+                if self.restores:
+                    self.steps = self.steps[0] if self.steps else event.step, event.step
+            case events.Initialized():
+                self.restores = True
             case events.Launched():
                 self.activity, self.first, self.newest = "down", None, None  # the last one may have been killed
                 self._enter("starting", event)
@@ -76,7 +80,7 @@ class Clock(Struct):
             return 0.0
         made, took = self.newest[0] - self.first[0], self.newest[1] - self.first[1]
         # A journal whose keeper was lost lacks its last steps, so the restart may be from a later one.
-        back = (self.newest[0] - restart.step) * took / made if made > 0 else 0.0
+        back = (self.newest[0] - restart.step) * took / made if made > 0 and self.restores else 0.0
         return max(0.0, self.seconds["training"] - self.newest[1] + back)
 
     def _go_back_to(self, step: int) -> None:

@@ -33,7 +33,7 @@ _FREQUENT = (
 _THINNED = {
     kind.__name__ for kind in (*_FREQUENT, events.PhaseChanged, events.CheckpointWritten, events.CheckpointFailed)
 }
-_SETTING = (events.RunStarted, events.Seated, events.GenerationStarted, events.LoopStarted)
+_SETTING = (events.RunStarted, events.Seated, events.GenerationStarted, events.Initialized, events.LoopStarted)
 _EVENT = msgspec.json.Decoder(events.Event)
 
 
