@@ -83,6 +83,7 @@ def test_a_step_that_fails_twice_is_named_with_its_rank_and_samples_and_can_be_s
     assert "trained [0, 1, 2, 4, 5] True" in skipping.output
 
 
+@pytest.mark.soak
 def test_hosts_go_back_together_from_bad_numbers_and_from_a_flipped_bit(host, etcd, clean_digests):
     cluster = Cluster(host, etcd())
     faults = [Fault("step", 4, 2, "spoil the batch"), Fault("after optimizer", 11, 1, "flip a bit")]

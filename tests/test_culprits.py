@@ -32,6 +32,7 @@ UNEVEN = """
 """
 
 
+@pytest.mark.soak
 def test_every_host_names_the_rank_that_failed_and_counts_the_rest(cluster):
     runs = cluster.start_many(2, "2", ranks=2, faults=[Fault("step", 5, 3, "raise"), Fault("step", 10, 3)])
     cluster.wait_until(lambda: all(len(failures_told_by(run)) == 2 for run in runs))
@@ -101,6 +102,7 @@ def test_a_kill_by_the_kernel_for_want_of_memory_is_named_as_such(small_cgroup, 
     assert re.search(r"rank 1 on \S+ ran out of memory and was killed at step 4", run.output)
 
 
+@pytest.mark.soak
 def test_a_host_that_keeps_failing_is_left_out_and_comes_back_only_when_it_is_needed(cluster):
     good, bad = cluster.start("1:2"), cluster.start("1:2", env={"FAILS_WHILE": "broken"})
     cluster.wait_for_training([good, bad])
@@ -115,6 +117,7 @@ def test_a_host_that_keeps_failing_is_left_out_and_comes_back_only_when_it_is_ne
     cluster.finish([bad])
 
 
+@pytest.mark.soak
 def test_a_rank_that_stays_slow_is_named_with_where_its_time_goes(host):
     host.write("uneven.py", UNEVEN)
     slow = host.write("slow", "")

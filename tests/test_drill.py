@@ -27,6 +27,7 @@ def drill(host, *words, code, env=None):
     return host.launch(*PERDURE, "drill", *words, env=env).finish(code).output
 
 
+@pytest.mark.soak
 def test_a_script_that_resumes_exactly_passes_and_no_real_run_is_touched(host):
     host.write("job.yaml", "nproc-per-node: 3\nrun-dir: real\ncheckpoint-dir: real-checkpoints\n")
     output = drill(host, "--config=job.yaml", CLASSIFIER, code=0)

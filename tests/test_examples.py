@@ -46,6 +46,7 @@ def named(host, name):
     return int((host.run_dir / "checkpoints" / name).resolve().name.split("-")[1])
 
 
+@pytest.mark.soak
 def test_segmentation_gets_over_a_frozen_rank(host):
     start(host, "segmentation", "--hang-timeout=6", faults=[Fault("after step", 43, 2, "freeze")]).finish()
     assert [(failure["rank"], failure["cause"]) for failure in host.events("WorkerFailed")] == [(2, "hang")]
@@ -82,6 +83,7 @@ def test_multi_optimizer(host):
     assert len(set(written)) == 5  # none was overwritten in place
 
 
+@pytest.mark.soak
 def test_sequence_regression(host):
     run = start(host, "sequence_regression", faults=[Fault("after step", 43, 0)]).finish()
     assert_resumed_whole_on_fresh_data(host)
@@ -94,6 +96,7 @@ def test_sequence_regression(host):
     assert len({record.logged["validation/loss"] for record in last}) == 1 < len(last)  # no rank has one of its own
 
 
+@pytest.mark.soak
 def test_lightning_hydra(host):
     run = start(host, "lightning_hydra", faults=[Fault("after step", 33, 2)]).finish()
     assert_resumed_whole_on_fresh_data(host)

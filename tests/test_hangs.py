@@ -35,6 +35,7 @@ def test_each_kind_of_hang_is_pinned_on_its_rank_and_changes_nothing(host, clean
     assert host.digests() == clean_digests
 
 
+@pytest.mark.soak
 def test_slow_starts_validations_and_compiles_are_not_hangs_but_a_stall_in_a_phase_is(host):
     host.write(
         "patient.py",
@@ -109,6 +110,7 @@ def test_an_unchanged_script_has_its_steps_counted_and_its_hang_caught(host, com
     assert re.search(r"rank 1 on \S+ hung at step 20: .*; 1 other rank waits for it", run.output)
 
 
+@pytest.mark.soak
 def test_all_hosts_name_the_one_rank_that_hangs_and_none_takes_a_wait_for_a_hang(cluster):
     """The ranks of one host stand still for a long time, and only the other host knows that the job does not."""
     faults = [Fault("step", 3, 1, "work for a while"), Fault("step", 8, 1, "sleep")]

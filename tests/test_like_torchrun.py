@@ -90,6 +90,7 @@ def test_the_script_resumes_exactly_under_torchrun(host, clean_digests):
     assert host.digests() == clean_digests
 
 
+@pytest.mark.soak
 def test_the_script_resumes_exactly_under_python_and_stops_gracefully(host):
     unsaved = host.launch(sys.executable, CLASSIFIER).finish()
     assert "nothing is saved" in unsaved.output

@@ -187,6 +187,7 @@ def test_below_the_minimum_the_job_saves_and_gives_up_at_the_deadline(cluster):
     assert cluster.host.checkpoint_steps() == [int(step)] and not cluster.events("WorkerFailed")
 
 
+@pytest.mark.soak
 def test_hosts_that_do_not_share_the_run_directory_say_so_and_train_all_the_same(cluster):
     runs = [cluster.start("2", "--rdzv-id=job", f"--run-dir={name}", "--checkpoint-every=2") for name in "ab"]
     cluster.finish(cluster.wait_for_training(runs))

@@ -53,7 +53,7 @@ def test_the_routes_and_the_journal_tell_one_story(host):
     assert "\x1b" not in run.finish().output
     journal = [json.loads(line) for line in (host.run_dir / "events.jsonl").read_text().splitlines()]
     assert journal[: len(served)] == served
-    assert (journal[0]["event"], journal[-1]["outcome"]) == ("RunStarted", "finished")
+    assert (journal[0]["event"], journal[-1]["outcome"]) == ("Launched", "finished")
 
 
 def test_a_busy_default_port_moves_to_a_free_one(monkeypatch):

@@ -10,6 +10,7 @@ from tests.support.etcd import free_port
 from tests.support.launch import CLASSIFIER, TORCHRUN
 
 
+@pytest.mark.soak
 def test_c10d_shrinks_and_outlives_the_host_that_keeps_the_board_if_another_can_take_its_address(host):
     cluster, flags = Cluster(host), ["--rdzv-backend=c10d", f"--rdzv-endpoint=[::1]:{free_port()}", "--rdzv-id=job"]
     keeper = cluster.start("1:3", *flags)

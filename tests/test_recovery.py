@@ -3,6 +3,8 @@
 import signal
 from collections import Counter
 
+import pytest
+
 from perdure.faults import Fault
 from tests.support.launch import CLASSIFIER
 
@@ -39,6 +41,7 @@ def test_faults_at_every_awkward_point_change_no_bit_and_cost_a_step_each_at_mos
     assert blamed[:9] == [fault.rank for fault in faults[:9]]
 
 
+@pytest.mark.soak
 def test_a_rank_killed_while_a_checkpoint_is_written_harms_neither(host, clean_digests):
     env = host.slow_disk(r"step-0+4-.*rank-00001") | WITH_LOADER_WORKERS
     faults = [Fault("step", 9, rank=1), Fault("step", 15, do="pause")]
@@ -72,6 +75,7 @@ def test_a_daemon_killed_in_mid_write_resumes_from_the_checkpoint_before(host, c
     assert host.checkpoint_steps()[-1] == 21
 
 
+@pytest.mark.soak
 def test_sparse_snapshots_cost_more_steps_and_no_bits(host, clean_digests):
     host.run("--snapshot-every=4", CLASSIFIER, faults=[Fault("step", 11, rank=1)])
     assert host.digests() == clean_digests
@@ -89,6 +93,7 @@ def test_a_script_that_always_fails_ends_promptly_with_its_traceback_shown_once(
     assert "no such column" in (host.folder / "error.json").read_text()
 
 
+@pytest.mark.soak
 def test_giving_up_writes_the_newest_snapshot(host, clean_digests):
     faults = [Fault("step", 2, rank=1), Fault("step", 9, rank=2, do="raise")]
     run = host.run("--max_restarts", 1, CLASSIFIER, faults=faults, code=1)

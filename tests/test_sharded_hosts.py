@@ -26,6 +26,7 @@ def restores(host):
     return sizes
 
 
+@pytest.mark.soak
 def test_shards_go_from_four_ranks_to_three_to_five_and_back_in_memory_with_the_storage_off(cluster, minio):
     options = {"script": SHARDED, "env": IMPORTS | minio.env}
     flags = "1:3", "--checkpoint-dir=s3://bucket/run"

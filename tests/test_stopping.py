@@ -41,6 +41,7 @@ def test_each_stop_signal_saves_a_whole_step_and_the_same_command_redoes_nothing
     assert host.events("Restarting") == []
 
 
+@pytest.mark.soak
 def test_a_slow_save_is_cut_at_a_short_deadline_and_awaited_under_a_long_one(host):
     def stop_at(step, timeout):
         env = host.slow_disk(f"step-0+{step + 1}-")
@@ -138,6 +139,7 @@ def test_a_daemon_killed_while_torch_is_imported_leaves_nothing(host):
     wait_for(lambda: not run.processes(), A_MOMENT)
 
 
+@pytest.mark.soak
 def test_a_debugger_suspends_the_deadline(host):
     faults = [Fault("step", 3, do="debug")]
     run = host.start("--shutdown-timeout=2", CLASSIFIER, faults=faults, ranks=1, stdin=subprocess.PIPE)

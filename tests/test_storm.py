@@ -12,10 +12,11 @@ from tests.support.storm import Storm
 
 
 def held_by(run):
-    """The descriptors and the megabytes of a daemon."""
+    """A host's processes, and the descriptors and megabytes of those that last: the daemon and its fork server."""
     daemon = psutil.Process(run.process.pid)
-    memory = daemon.memory_info()
-    return daemon.num_fds(), (memory.rss - memory.shared) / 1e6
+    lasting = [daemon, min(daemon.children(), key=psutil.Process.create_time)]
+    memory = sum(each.memory_info().rss - each.memory_info().shared for each in lasting)
+    return len(run.processes()), sum(each.num_fds() for each in lasting), round(memory / 1e6)
 
 
 @pytest.mark.soak
@@ -32,8 +33,12 @@ def test_a_storm_of_faults(cluster, minio, forked):
     early, late = (
         [*map(statistics.median, zip(*part, strict=True))] for part in (held[: count // 3], held[-count // 3 :])
     )
-    print(f"seed {seed}: {dict(struck)}; {steps} steps; descriptors and MB went from {early} to {late}")
+    restarts = len(cluster.host.events("Restarting"))
+    print(f"seed {seed}: {dict(struck)}; {restarts} restarts in {steps} steps")
+    print(f"processes, descriptors and MB went from {early} to {late}")
+    assert restarts >= count / 2  # joins, drains and outages need none
     assert forked.run(train, kind="convnet", steps=int(steps), exact=True, run_dir=None) == [digest]
     assert minio.checkpoint_steps()[-1] == int(steps)
     assert not any(run.processes() for run in cluster.runs)
-    assert late[0] <= early[0] + 8 and late[1] <= early[1] * 1.1  # a peer's copies come and go
+    # Standbys and a peer's copies come and go.
+    assert late[0] <= early[0] + 2 and late[1] <= early[1] + 8 and late[2] <= early[2] * 1.1

@@ -50,6 +50,7 @@ ACTIONS |= {
     "debug": lambda: breakpoint(),
     "kill fork server": lambda: (psutil.Process().parent().kill(), time.sleep(60)),
     "kill daemon": lambda: (daemon().kill(), time.sleep(60)),
+    "freeze": freeze,
     "sleep": sleep_forever,
     "hold the GIL": hold_the_gil,
     "spin": spin,
