@@ -51,18 +51,20 @@ def time_lost(steps: list[Step], since: float) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--launches", type=int, default=3)
-    parser.add_argument("--models", nargs="+", choices=["toy", "transformer"], default=["toy", "transformer"])
+    parser.add_argument("--toy", type=int, default=2, metavar="LAUNCHES")
+    parser.add_argument("--transformer", type=int, default=1, metavar="LAUNCHES")
     parser.add_argument("--plot", type=Path, default=Path("docs/recovery.svg"))
     options = parser.parse_args()
     for peer in peers.REQUIREMENTS:
         peers.program(peer, "python")
 
-    seconds, goodput = {model: defaultdict(list) for model in options.models}, defaultdict(list)
-    for model in options.models:
-        for _ in range(options.launches):
+    launches = {model: count for model in ("toy", "transformer") if (count := getattr(options, model))}
+    seconds, goodput = {model: defaultdict(list) for model in launches}, defaultdict(list)
+    for model, count in launches.items():
+        for _ in range(count):
             for name, kind in CONTENDERS.items():
                 recoveries, share = trial(kind, PERIOD, MODEL=model)
+                print(f"{model}, {name}: {' and '.join(f'{each:.3f} s' for each in recoveries)}, {share:.1%} kept")
                 seconds[model][name] += recoveries
                 goodput[name] += [share] * (model == "toy")
             if model == "toy":
