@@ -181,3 +181,13 @@ def test_a_restart_finds_what_torch_compile_has_cached(host, tmp_path_factory):
     empty = {"TMPDIR": str(tmp_path_factory.mktemp("cache"))}
     run = host.run("--standby", host.write("train.py", script), ranks=1, env=empty)
     assert [line for line in run.output.splitlines() if line.startswith("compiled")] == ["compiled 2", "compiled 0"]
+
+
+def test_a_killed_fork_server_leaves_no_zombies(host):
+    run = host.start("--standby", write_script(host), ranks=1)
+    run.wait_for_file("steps-0")
+    waiting_standbys(host, 1)
+    daemon = psutil.Process(run.process.pid)
+    daemon.children()[0].kill()
+    run.wait_until(lambda: len(run.events("LoopStarted")) == 2)
+    assert len(daemon.children()) == 1

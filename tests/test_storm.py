@@ -14,9 +14,9 @@ from tests.support.storm import Storm
 def held_by(run):
     """A host's processes, and the descriptors and megabytes of those that last: the daemon and its fork server."""
     daemon = psutil.Process(run.process.pid)
-    lasting = [daemon, min(daemon.children(), key=psutil.Process.create_time)]
+    lasting = [daemon, *daemon.children()]
     memory = sum(each.memory_info().rss - each.memory_info().shared for each in lasting)
-    return len(run.processes()), sum(each.num_fds() for each in lasting), round(memory / 1e6)
+    return len(daemon.children(recursive=True)), sum(each.num_fds() for each in lasting), round(memory / 1e6)
 
 
 @pytest.mark.soak

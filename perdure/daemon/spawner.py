@@ -96,6 +96,7 @@ class Spawner:
             match report:
                 case Ready(obstacle):
                     self.ready = True
+                    processes.reap_strays(self._server.process.pid)  # the last server's, which took a while to die
                     if obstacle and self.warm:
                         self._go_cold(obstacle)
                 case Spawned(pid):
