@@ -64,17 +64,17 @@ def main() -> None:
         for _ in range(count):
             for name, kind in CONTENDERS.items():
                 recoveries, share = trial(kind, PERIOD, MODEL=model)
-                print(f"{model}, {name}: {' and '.join(f'{each:.3f} s' for each in recoveries)}, {share:.1%} kept")
+                print(f"{model}, {name}: {' and '.join(f'{each:.3f} s' for each in recoveries)}")
                 seconds[model][name] += recoveries
-                goodput[name] += [share] * (model == "toy")
+                if model == "toy":  # the transformer makes too few steps between two kills to tell a usual one
+                    goodput[name].append(share)
             if model == "toy":
                 recoveries, _ = trial(CONTENDERS["perdure --standby"], PERIOD + 2, MODEL=model, SET_UP=str(SET_UP))
                 seconds[model][f"perdure --standby, {SET_UP} s set-up"] += recoveries
         compare(f"Kill to the next finished step, {model}, {RANKS} ranks", seconds[model])
     print(f"\nGoodput, toy, a kill every {PERIOD} s")
     for name, shares in goodput.items():
-        if shares:
-            print(f"  {name:32} {statistics.median(shares):6.1%}  ({min(shares):.1%} to {max(shares):.1%})")
+        print(f"  {name:32} {statistics.median(shares):6.1%}  ({min(shares):.1%} to {max(shares):.1%})")
     plot.recoveries(seconds, options.plot)
 
 

@@ -7,6 +7,8 @@ import time
 from itertools import pairwise
 
 from benchmarks.harness import JOBS, PATIENCE, PERDURE, TORCHRUN, arena, signal_tree
+from perdure.events import SnapshotTaken
+from perdure.monitoring import journal
 
 RANKS, STEPS_A_TURN = 2, 3
 
@@ -41,11 +43,15 @@ def main() -> None:
             return statistics.mean(later - earlier for earlier, later in pairwise(ends))
 
         pairs = [(turn(bare), turn(ours)) for _ in range(options.turns + 2)][2:]  # the first fill the slots
+        stalls = [
+            event.stall for event in journal.read(ours.folder / "run/events.jsonl") if type(event) is SnapshotTaken
+        ]
     added = [ours / bare - 1 for bare, ours in pairs]
     print(
         f"\nA transformer's step, {RANKS} ranks, a batch of {options.batch}\n"
         f"  bare DDP {statistics.median(bare for bare, _ in pairs):.3f} s, "
-        f"perdure {statistics.median(added):+.1%}  ({min(added):+.1%} to {max(added):+.1%}, n={len(added)})"
+        f"perdure {statistics.median(added):+.1%}  ({min(added):+.1%} to {max(added):+.1%}, n={len(added)})\n"
+        f"  a snapshot's stall {statistics.median(stalls[1:]) * 1000:.0f} ms  (n={len(stalls) - 1})"
     )
 
 
