@@ -2,6 +2,7 @@
 
 import os
 import time
+from functools import cache
 
 import torch
 from torch import nn
@@ -43,6 +44,13 @@ def model_and_optimizer(width=256):
 
 def batch(world_size):
     return DATA[torch.randint(len(DATA), (GLOBAL_BATCH // world_size,))]
+
+
+@cache
+def finished_stage(name):
+    """The first time in each process."""
+    with open("stages", "a") as stages:
+        print(time.time(), name, file=stages)
 
 
 def finished_step(number=0, formation=0, rank=None, world_size=None):
