@@ -11,6 +11,7 @@ import torch
 
 from perdure.errors import UsageError
 from perdure.state.header import read_header
+from perdure.state.memory import expect_writes
 from perdure.state.ranges import Readable
 from perdure.state.shards import PLAIN, is_dtensor, local_part
 
@@ -134,6 +135,7 @@ class Reading:
     def _read_into(self, tensor: torch.Tensor, file: Readable, position: int) -> None:
         if size := tensor.nbytes:
             self._buffers.append(tensor)
+            expect_writes(tensor.data_ptr(), size)
             memory = (ctypes.c_ubyte * size).from_address(tensor.data_ptr())
             self._requests[file].append((position, memoryview(memory).cast("B")))
 
