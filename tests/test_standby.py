@@ -111,6 +111,16 @@ def test_one_that_fails_is_reported_and_the_restart_does_without(host):
     assert len(run.events("WorkerFailed")) == 1
 
 
+def test_a_stop_signal_that_reaches_them_too_is_no_news(host):
+    run = host.start("--standby", write_script(host), ranks=1)
+    run.wait_for_file("steps-0")
+    (standby,) = waiting_standbys(host, 1)
+    os.kill(standby, signal.SIGTERM)
+    wait_for(lambda: not psutil.pid_exists(standby))
+    run.process.terminate()
+    assert "standby" not in run.finish(143).output.replace(str(host.folder), "")
+
+
 @pytest.mark.parametrize("reads", [pytest.param(False, marks=pytest.mark.soak), True])
 def test_after_a_resize_it_serves_only_if_it_has_not_read_the_old_size(cluster, reads):
     before = 'size = int(os.environ["WORLD_SIZE"])' if reads else "size = None"

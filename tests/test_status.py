@@ -12,7 +12,8 @@ import msgspec
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from perdure import events
+from perdure import events, status_command
+from perdure.errors import UsageError
 from perdure.monitoring import journal
 from perdure.monitoring.clock import Clock
 from perdure.monitoring.story import Story
@@ -133,6 +134,22 @@ def test_status_says_what_is_wrong_with_its_argument(where, message):
         command = [*PERDURE, "status", where.format(closed.getsockname()[1])]
         result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"no_proxy": "*"})
     assert result.returncode == 2 and message in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_status_of_a_killed_run_says_so_and_passes_over_a_damaged_manifest(tmp_path, capsys):
+    (tmp_path / "events.jsonl").touch()
+    with pytest.raises(UsageError, match="has no event that can be read"):
+        status_command.main([str(tmp_path)])
+
+    kept = journal.Journal(tmp_path / "events.jsonl")
+    for event in [*list(a_run(5, fails_every=9))[:-1], events.CheckpointWritten(3, "gone", [], 1, 0.1, time=1009)]:
+        kept(event)
+    kept.close()
+    (damaged := tmp_path / "checkpoints" / "step-4").mkdir(parents=True)
+    (damaged / "manifest.json").write_text("{")
+    assert status_command.main([str(tmp_path)]) == 0
+    shown = capsys.readouterr().out
+    assert "so it may have been killed" in shown and "checkpoints" not in shown
 
 
 def test_secrets_are_known_by_their_names_and_other_words_are_left_alone(monkeypatch):

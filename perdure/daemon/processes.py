@@ -44,7 +44,7 @@ def reap() -> Iterator[tuple[int, int]]:
 
 
 def reap_strays(own: int) -> None:
-    """As a container's first process, which inherits whatever `kubectl exec` leaves behind. `own` is not one."""
+    """Every ended child but `own`: a dead server's workers and, for process 1, whatever `kubectl exec` leaves."""
     with suppress(ChildProcessError):
         while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and ended.si_pid != own:
             os.waitpid(ended.si_pid, 0)

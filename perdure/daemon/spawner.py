@@ -16,6 +16,7 @@ from perdure.protocol import Unfit
 
 BOOT_TIMEOUT = 1800.0  # importing torch from a cluster's file system can take many minutes
 _SWEEP_TIMEOUT = 60.0
+_STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGUSR1  # a scheduler sends these to the standbys too
 
 
 class Spawner:
@@ -104,7 +105,7 @@ class Spawner:
                     started(pid)
                 case Exited(pid, code) if pid in self._running:
                     self._running.pop(pid)(code)
-                case StandbyEnded(code, last_words):
+                case StandbyEnded(code, last_words) if -code not in _STOP_SIGNALS:
                     how = f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
                     said = f": {last_words}" if last_words and code > 0 else ""
                     self._emit(Notice(printable(f"the next restart will repeat the set-up, for a standby {how}{said}")))

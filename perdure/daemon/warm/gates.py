@@ -110,7 +110,8 @@ class Gates(MetaPathFinder, Loader):
 
     def _refuse_if_environment_differs(self, name: str, gate: _Gate) -> None:
         prefixes = _NATIVE_PREFIXES.get(name, ())
-        watched = gate.read | {key for key in (*gate.environment, *os.environ) if key.startswith(prefixes)}
+        # torch looks for hundreds that nobody has set.
+        watched = {key for key in (*gate.environment, *os.environ) if key in gate.read or key.startswith(prefixes)}
         now = {key: os.environ.get(key) for key in sorted(watched - _HARMLESS - {ADDRESS_VARIABLE})}
         changed = {key: value for key, value in now.items() if value != gate.environment.get(key)}
         if changed:

@@ -7,6 +7,7 @@ import shutil
 import socket
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import wraps
 from typing import Any
 
@@ -30,7 +31,7 @@ class Standby:
         self._lock = threading.RLock()
         self._read: set[str] = set()
         self._waiting = True
-        self._on_summons: Callable[[], None] = lambda: None
+        self._guards = ExitStack()
         for stream, file in enumerate(output, 1):
             os.dup2(file, stream)
 
@@ -38,8 +39,7 @@ class Standby:
         """Call this once the environment is the guessed one. `take_over` gets the real request and its lifeline."""
         self._take_over = take_over
         self._guessed = dict(os.environb)
-        self._plain = plain = type(os.environ)
-        note = self._note
+        plain, note = type(os.environ), self._note
 
         class Watched(plain):  # type: ignore[valid-type,misc]
             def __getitem__(self, name: str) -> str:
@@ -47,6 +47,7 @@ class Standby:
                 return plain.__getitem__(self, name)  # not `super()`: by now the class may be the plain one again
 
         os.environ.__class__ = Watched
+        self._guards.callback(setattr, os.environ, "__class__", plain)
         atexit.register(self._report_if_summoned)
         os.register_at_fork(before=lambda: self._read.update(map(os.fsdecode, self._guessed)))  # a child may read any
 
@@ -67,7 +68,7 @@ class Standby:
             join(*args, **kwargs)
 
         dist.init_process_group = join_when_summoned
-        self._on_summons = register_optimizer_step_pre_hook(refuse_to_train).remove
+        self._guards.enter_context(register_optimizer_step_pre_hook(refuse_to_train))
 
     def _note(self, name: str) -> None:
         if os.getpid() == self._pid:
@@ -95,11 +96,10 @@ class Standby:
             (lifeline,) = self._channel.take_descriptors(1)
             self._channel.close()
             self._correct_environment(spawn.environment)
-            os.environ.__class__ = self._plain
+            self._guards.close()
             for stream, console in enumerate(self._consoles, 1):
                 os.dup2(console, stream)
                 os.close(console)
-            self._on_summons()
             self._take_over(spawn, lifeline)
             self._release_output()
 
