@@ -69,21 +69,29 @@ class Arena:
         first: dict[int, Step] = {}
         while len(first) < world_size:
             if self._looked_at == len(self.steps):
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"no step was made:\n{(self.folder / 'output').read_text()[-5000:]}")
-                time.sleep(0.05)  # the times are the workers' own, so this does not blur them
-                self.catch_up()
+                self._look_again(deadline)
                 continue
             step, self._looked_at = self.steps[self._looked_at], self._looked_at + 1
             if step.maker not in old and step.world_size == world_size:
                 first.setdefault(step.rank, step)
         return max(step.time for step in first.values())
 
+    def await_step(self, number: int) -> None:
+        deadline = time.monotonic() + PATIENCE
+        while not self.steps or self.steps[-1].number < number:
+            self._look_again(deadline)
+
     def close(self) -> None:
         for launcher in self._launchers:
             signal_tree(launcher, signal.SIGKILL)
             launcher.wait()
         self._file.close()
+
+    def _look_again(self, deadline: float) -> None:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"no step was made:\n{(self.folder / 'output').read_text()[-5000:]}")
+        time.sleep(0.05)  # the times are the workers' own, so this does not blur them
+        self.catch_up()
 
 
 @contextmanager

@@ -51,8 +51,8 @@ def time_lost(steps: list[Step], since: float) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--toy", type=int, default=2, metavar="LAUNCHES")
-    parser.add_argument("--transformer", type=int, default=1, metavar="LAUNCHES")
+    parser.add_argument("--toy", type=int, default=3, metavar="LAUNCHES")
+    parser.add_argument("--transformer", type=int, default=2, metavar="LAUNCHES")
     parser.add_argument("--plot", type=Path, default=Path("docs/recovery.svg"))
     options = parser.parse_args()
     for peer in peers.REQUIREMENTS:

@@ -4,55 +4,71 @@ import argparse
 import signal
 import statistics
 import time
-from itertools import pairwise
+from itertools import cycle
 
-from benchmarks.harness import JOBS, PATIENCE, PERDURE, TORCHRUN, arena, signal_tree
-from perdure.events import SnapshotTaken
-from perdure.monitoring import journal
+from benchmarks.harness import JOBS, PERDURE, TORCHRUN, Arena, arena, tree
 
-RANKS, STEPS_A_TURN = 2, 3
+RANKS = 2
+WARM_UP = 3  # steps, in which the slots are first filled
+TURN = 0.1  # seconds. A shared machine's speed drifts from one step to the next by more than the two jobs differ.
+_RANKS = f"--nproc-per-node={RANKS}"
+COMMANDS = {
+    "bare DDP": [*TORCHRUN, "--monitor-interval=0.1", "--standalone", _RANKS, JOBS / "with_torchrun.py"],
+    "perdure": [*PERDURE, _RANKS, JOBS / "with_perdure.py"],
+}
+
+
+class Runner:
+    """A job that runs only in its turns, and has a clock that stands still between them."""
+
+    def __init__(self, job: Arena, name: str, batch: int) -> None:
+        launcher = job.launch(COMMANDS[name], MODEL="transformer", BATCH=str(batch), SAVES="never")
+        job.await_step(WARM_UP)
+        self._job = job
+        self._processes = tree(launcher)
+        self._turns: list[tuple[float, float]] = []
+        self._signal(signal.SIGSTOP)
+
+    def take_turn(self) -> None:
+        began = time.monotonic()
+        self._signal(signal.SIGCONT)
+        time.sleep(TURN)
+        self._signal(signal.SIGSTOP)
+        self._turns.append((began, time.monotonic()))
+
+    def mean_step(self) -> float:
+        self._job.catch_up()
+        first, *later = (step.time for step in self._job.steps if step.rank == 0 and step.time > self._turns[0][0])
+        return sum(max(0, min(ended, later[-1]) - max(began, first)) for began, ended in self._turns) / len(later)
+
+    def _signal(self, number: int) -> None:
+        for process in self._processes:
+            process.send_signal(number)
+
+
+def compare(name: str, batch: int, seconds: float) -> tuple[float, float]:
+    """Bare DDP's step, and the share that `name` adds to it."""
+    with arena() as first, arena() as second:
+        bare, other = runners = Runner(first, "bare DDP", batch), Runner(second, name, batch)
+        deadline, turns = time.monotonic() + seconds, cycle(runners)
+        while time.monotonic() < deadline:
+            next(turns).take_turn()
+        return bare.mean_step(), other.mean_step() / bare.mean_step() - 1
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=10)
-    parser.add_argument("--batch", default="16", help="sequences of 64 tokens in a step")
+    parser.add_argument("--launches", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=40)
+    parser.add_argument("--batches", type=int, nargs="+", default=[16, 64], help="sequences of 64 tokens in a step")
+    parser.add_argument("--against", choices=list(COMMANDS), default="perdure", help="bare DDP again shows the noise")
     options = parser.parse_args()
-    variables = {"MODEL": "transformer", "BATCH": options.batch, "SAVES": "never"}
-    ranks = f"--nproc-per-node={RANKS}"
-    with arena() as bare, arena() as ours:
-        launchers = {
-            bare: bare.launch(
-                [*TORCHRUN, "--monitor-interval=0.1", "--standalone", ranks, JOBS / "with_torchrun.py"], **variables
-            ),
-            ours: ours.launch([*PERDURE, ranks, JOBS / "with_perdure.py"], **variables),
-        }
-        for job in launchers:
-            job.next_step_of_a_new_group(RANKS)
-
-        def turn(job) -> float:
-            """The two take turns, for a machine drifts by more than they differ."""
-            for other, launcher in launchers.items():
-                signal_tree(launcher, signal.SIGCONT if other is job else signal.SIGSTOP)
-            began = time.monotonic()
-            while len(ends := [s.time for s in job.steps if s.rank == 0 and s.time > began]) <= STEPS_A_TURN:
-                if time.monotonic() > began + PATIENCE:
-                    raise TimeoutError((job.folder / "output").read_text())
-                time.sleep(0.1)
-                job.catch_up()
-            return statistics.mean(later - earlier for earlier, later in pairwise(ends))
-
-        pairs = [(turn(bare), turn(ours)) for _ in range(options.turns + 2)][2:]  # the first fill the slots
-        stalls = [
-            event.stall for event in journal.read(ours.folder / "run/events.jsonl") if type(event) is SnapshotTaken
-        ]
-    added = [ours / bare - 1 for bare, ours in pairs]
-    print(
-        f"\nA transformer's step, {RANKS} ranks, a batch of {options.batch}\n"
-        f"  bare DDP {statistics.median(bare for bare, _ in pairs):.3f} s, "
-        f"perdure {statistics.median(added):+.1%}  ({min(added):+.1%} to {max(added):+.1%}, n={len(added)})\n"
-        f"  a snapshot's stall {statistics.median(stalls[1:]) * 1000:.0f} ms  (n={len(stalls) - 1})"
-    )
+    print(f"\nWhat {options.against} adds to a transformer's step on {RANKS} ranks")
+    for batch in options.batches:
+        pairs = [compare(options.against, batch, options.seconds) for _ in range(options.launches)]
+        steps, added = zip(*pairs, strict=True)
+        spread = f"{min(added):+.1%} to {max(added):+.1%}, n={len(added)}"
+        print(f"  a batch of {batch}, {statistics.median(steps):.2f} s: {statistics.median(added):+.1%}  ({spread})")
 
 
 if __name__ == "__main__":
