@@ -121,6 +121,7 @@ def test_a_config_file_means_the_same_however_it_was_saved(folder, content):
         ("max-restarts: 1\nmax_restarts: 2", "already set on line 1"),
         ("max-restarts:1", "space after the colon"),
         ("role: a\n\tfresh: true", "job.yaml:2: not valid YAML"),
+        ("max-restarts:\xa01\nfresh: true", "job.yaml:2: not valid YAML: .*no-break space"),
         ("run-dir: größe".encode("latin-1"), "not UTF-8"),
         ("role: " + "[" * 5000, "nested too deeply"),
         ("#" * 1_000_001, "larger than 1 MB"),

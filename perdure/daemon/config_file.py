@@ -8,6 +8,7 @@ import yaml
 from perdure.errors import UsageError
 
 MAX_SIZE = 1_000_000
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()
 
 
 class Setting(NamedTuple):
@@ -27,11 +28,13 @@ def read_config(path: Path) -> dict[str, Setting]:
         raise UsageError(f"cannot read --config {path}: {error.strerror}") from None
     if len(content) > MAX_SIZE:
         raise UsageError(f"{path} is larger than 1 MB, the limit for a config file")
+    pasted = "; it has a no-break space, which is no space to YAML" if _NO_BREAK_SPACE in content else ""
     try:
         root = yaml.compose(content, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(f"{path}:{line}: not valid YAML: {error.context or ''} {error.problem}") from None
+        problem = " ".join(filter(None, (error.context, error.problem)))
+        raise UsageError(f"{path}:{line}: not valid YAML: {problem}{pasted}") from None
     except yaml.YAMLError as error:
         raise UsageError(f"{path} is not UTF-8 or UTF-16 text: {str(error).splitlines()[0]}") from None
     except RecursionError:
@@ -39,7 +42,7 @@ def read_config(path: Path) -> dict[str, Setting]:
     if root is None or _is_null(root):
         return {}
     if not isinstance(root, yaml.MappingNode):
-        raise UsageError(f"{path} must hold lines of the form `flag: value`, with a space after the colon")
+        raise UsageError(f"{path} must hold lines of the form `flag: value`, with a space after the colon{pasted}")
 
     settings: dict[str, Setting] = {}
     for key_node, value_node in root.value:
