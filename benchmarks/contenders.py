@@ -22,9 +22,6 @@ class Contender:
     def ranks_after_a_kill(self, before: int) -> int:
         return RANKS
 
-    def replace(self, rank: int) -> None:
-        """Do what a scheduler would for a killed process, if the launcher needs that."""
-
 
 class Perdure(Contender):
     flags: tuple[str, ...] = ()
@@ -82,12 +79,13 @@ class Torchft(Contender):
         )
         self.variables |= {"TORCHFT_LIGHTHOUSE": f"http://{address}", "TORCHFT_USE_OTEL": "false"}
         for replica in range(RANKS):
-            self.replace(replica)
+            self.start_replica(replica)
 
     def ranks_after_a_kill(self, before: int) -> int:
         return before - 1
 
-    def replace(self, rank: int) -> None:
+    def start_replica(self, rank: int) -> None:
+        """torchft leaves this to a scheduler."""
         command = [peers.program("torchft", "python"), JOBS / "with_torchft.py"]
         self.job.launch(command, REPLICA=str(rank), **self.variables)
 

@@ -25,10 +25,10 @@ def trial(kind: type[Contender], period: float, **variables: str) -> tuple[list[
         began = time.monotonic()
         for _ in range(KILLS):
             killed = job.kill(ranks - 1)
-            contender.replace(ranks - 1)
             ranks = contender.ranks_after_a_kill(ranks)
             recoveries.append(job.next_step_of_a_new_group(ranks) - killed)
             if isinstance(contender, Torchft):
+                contender.start_replica(ranks)  # only now, or its imports would slow the survivors
                 job.next_step_of_a_new_group(ranks := RANKS)
             time.sleep(max(1, killed + period - time.monotonic()))
         wall = time.monotonic() - began
