@@ -105,6 +105,7 @@ def test_lightning_hydra(host):
     assert logged["accuracy"][125] > 0.9 and list(logged["loss_step"]) == list(range(1, 141))
     assert readers.wandb_points(host.run_dir, "lr-AdamW") == list(logged["lr-AdamW"].items())
     pictured = [step for step, row in readers.wandb_history(host.run_dir) if any("guesses" in key for key in row)]
+    assert {event["total_steps"] for event in host.events("Progressed")} - {None} == {140}  # its max_steps
     assert pictured == [50, 75, 100, 125]  # the one at 25 went with the first start's folder
     assert list(host.folder.rglob("overrides.yaml")) == [host.run_dir / "hydra/.hydra/overrides.yaml"]
 

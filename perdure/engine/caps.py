@@ -13,6 +13,7 @@ class Caps(NamedTuple):
     # These are for another library's trainer.
     steps_an_epoch: int | None = None
     reached: Callable[[], bool] = bool  # a rule of its own, on which all ranks agree
+    steps_to_go: Callable[[], int | None] = lambda: None  # until that rule is reached, at the most
 
     def allow_an_epoch(self, loop: Loop) -> bool:
         return loop.epoch < _bound(self.epochs) and loop.steps < _bound(self.steps) and not self.reached()
@@ -27,7 +28,7 @@ class Caps(NamedTuple):
         """If that can be known, given the loader's `length`."""
         each = min(_bound(length), _bound(self.steps_an_epoch)) if len(loop.passes) == 1 else math.inf
         by_epochs = each * (_bound(self.epochs) - loop.epoch) - sum(loop.passes.values()) if each else 0
-        left = min(by_epochs, _bound(self.steps) - loop.steps)
+        left = min(by_epochs, _bound(self.steps) - loop.steps, _bound(self.steps_to_go()))
         return int(left) if left < math.inf else None
 
 

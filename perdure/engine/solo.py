@@ -14,10 +14,11 @@ from perdure.engine.group import Group
 from perdure.errors import UsageError
 from perdure.events import Event, Notice, RunStarted, StopRequested, printable
 from perdure.findings import Finding
+from perdure.launch import Launch
 from perdure.monitoring.narrator import Narrator
 from perdure.protocol import Backlog, Stop, Tainted, Welcome
 from perdure.redaction import Redactor
-from perdure.run_dir import Launch, RunDir
+from perdure.run_dir import RunDir
 from perdure.state import locations
 from perdure.state.checkpoints import Checkpoints
 from perdure.state.folders import open_folder

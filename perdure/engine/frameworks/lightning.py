@@ -121,7 +121,8 @@ class _Fit:
         state.done = loop.done
         steady = isinstance(loop.max_batches, int) and not trainer.reload_dataloaders_every_n_epochs
         length = loop.max_batches if steady else None
-        caps = Caps(None if loop.max_epochs == -1 else loop.max_epochs, None, length, lambda: state.done)
+        epochs = None if loop.max_epochs == -1 else loop.max_epochs
+        caps = Caps(epochs, None, length, lambda: state.done, self._batches_to_go)
         for _ in job._loops.epochs(caps, self._name):
             loop.on_advance_start()
             if (newer := self._take_loader()) is not None:  # it was asked to reload them
@@ -132,6 +133,13 @@ class _Fit:
                 loop.on_advance_end()
             state.done = loop.done
         loop.on_run_end()
+
+    def _batches_to_go(self) -> int | None:
+        """`max_steps` counts optimizers' steps, of which a module that steps by hand makes any number."""
+        trainer = self._trainer
+        if trainer.max_steps == -1 or not trainer.lightning_module.automatic_optimization:
+            return None
+        return int(max(0, trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches)
 
     def _run_epoch(self, loader: Any) -> None:
         epoch, length = self._loop.epoch_loop, self._loop.max_batches
