@@ -45,6 +45,7 @@ def main(words: Sequence[str]) -> int:
 
 def _list(arguments: argparse.Namespace) -> int:
     rows: list[dict[str, Any]] = []
+    taken: set[str] = set()  # a name belongs to the newest that was given it
     for folder in _folders(arguments.location):
         try:
             manifest = Checkpoint.open(folder).manifest
@@ -52,7 +53,8 @@ def _list(arguments: argparse.Namespace) -> int:
             rows.append({"path": printable(str(folder)), "damage": printable(str(fault))})
             continue
         facts = {"step": manifest.id.step, "epoch": manifest.epoch, "ranks": len(manifest.ranks)}
-        more = {"size": manifest.size, "time": manifest.time, "names": manifest.names}
+        more = {"size": manifest.size, "time": manifest.time, "names": sorted(set(manifest.names) - taken)}
+        taken.update(manifest.names)
         rows.append({"path": printable(str(folder)), **facts, **more})
     if arguments.json:
         print(msgspec.json.encode(rows).decode())

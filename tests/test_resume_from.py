@@ -142,6 +142,17 @@ def test_another_runs_checkpoint_is_taken_whole_or_as_weights(host, clean_digest
     assert "model starts from" in output and host.steps()[-21:] == list(range(21))
 
 
+def name_each_step(job):
+    for _ in job.steps(range(3)):
+        job.save("best")
+
+
+def test_the_list_shows_a_name_only_where_it_points(forked, capsys):
+    forked.run(name_each_step)
+    checkpoints_command.main(["list", str(forked.run_dir), "--json"])
+    assert [row["step"] for row in json.loads(capsys.readouterr().out) if row["names"]] == [3]
+
+
 def test_list_verify_and_export(forked, capsys):
     def command(*words):
         return checkpoints_command.main([*map(str, words)]), capsys.readouterr().out
