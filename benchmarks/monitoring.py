@@ -15,10 +15,11 @@ import psutil
 
 from benchmarks.harness import JOBS, PERDURE, arena, compare
 from perdure import events
+from perdure.launch import Launch
 from perdure.monitoring import http
 from perdure.monitoring.monitor import Monitor
 from perdure.redaction import Redactor
-from perdure.run_dir import Launch, RunDir
+from perdure.run_dir import RunDir
 from tests.support.etcd import free_port
 
 FIRST, STEPS = 1000, 1_000_000

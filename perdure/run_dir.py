@@ -1,27 +1,21 @@
 """A run directory: its identity, its lock, and the record of how it was last launched."""
 
-import os
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import msgspec
-import xxhash
 from msgspec import Struct
 
 from perdure.errors import UsageError
-from perdure.events import printable
 from perdure.files import write_atomically
 from perdure.job_lock import JobLock
-from perdure.redaction import Redactor
+from perdure.launch import Launch
 
 FORMAT_VERSION = 1
-
-_CONFIG_SUFFIXES = {".yaml", ".yml", ".json", ".jsonnet", ".toml", ".ini", ".cfg", ".conf", ".gin", ".py"}
-_MAX_CONFIG_SIZE = 1 << 20  # anything larger is data
 
 Stored = TypeVar("Stored")
 
@@ -36,54 +30,6 @@ def decode_versioned(text: bytes, path: str, shape: type[Stored], newest: int) -
     if version > newest:
         raise UsageError(f"{path} has format version {version}; this perdure reads up to {newest}, so upgrade it")
     return msgspec.json.decode(text, type=shape)
-
-
-class Launch(Struct, frozen=True):
-    """What a run was started with, in enough detail to say what has changed."""
-
-    script: str
-    script_digest: str
-    arguments: list[str]
-    config_digests: dict[str, str]
-    array_index: str | None
-
-    @classmethod
-    def describe(cls, script: str, source: Path | None, arguments: Sequence[str]) -> Self:
-        named = (Path(argument.rpartition("=")[2]) for argument in arguments)
-        configs = [path for path in named if path.suffix in _CONFIG_SUFFIXES and os.path.isfile(path)]
-        return cls(
-            script=printable(script),
-            script_digest=_digest(source) if source else "",
-            arguments=[printable(argument) for argument in arguments],
-            config_digests={
-                printable(str(path)): _digest(path) for path in configs if path.stat().st_size <= _MAX_CONFIG_SIZE
-            },
-            array_index=os.environ.get("SLURM_ARRAY_TASK_ID"),
-        )
-
-    def changes_since(self, earlier: "Launch") -> list[str]:
-        changes = []
-        if self.script_digest != earlier.script_digest:
-            changes.append(f"the text of {self.script}")
-        if self.arguments != earlier.arguments:
-            then = Redactor(earlier.arguments)(" ".join(earlier.arguments))
-            changes.append(f"the arguments (they were: {then or 'none'})")
-        # A file that did not exist then is no change: the run itself may have written it.
-        changes += [
-            name for name, digest in earlier.config_digests.items() if self.config_digests.get(name, digest) != digest
-        ]
-        return changes
-
-    def continuing(self, earlier: "Launch") -> "Launch":
-        """This launch, less the files that appeared while the same command was running."""
-        if self.arguments != earlier.arguments:
-            return self
-        inputs = {name: digest for name, digest in self.config_digests.items() if name in earlier.config_digests}
-        return msgspec.structs.replace(self, config_digests=inputs)
-
-
-def _digest(path: Path) -> str:
-    return xxhash.xxh3_128_hexdigest(path.read_bytes())
 
 
 class Record(Struct, frozen=True):
@@ -181,7 +127,7 @@ class RunDir:
         old = [entry for entry in self.path.iterdir() if entry.name not in ("lock", "replaced")]
         if Path.cwd().is_relative_to(self.path.resolve()):  # the script and its data live here too
             ours: tuple[str, ...] = ("run.json", "checkpoints", "events.jsonl", "events", "logs", "launches")
-            ours += ("metrics.jsonl", "tensorboard", "wandb")
+            ours += ("metrics.jsonl", "tensorboard", "wandb", "stacks")
             old = [entry for entry in old if entry.name in ours]
         aside.mkdir(parents=True)
         for entry in old:

@@ -28,6 +28,12 @@ def configured(folder, content):
     return options("--config=job.yaml", "train.py")
 
 
+@pytest.mark.parametrize(("requeues", "fresh"), [("0", True), ("1", False)])
+def test_a_job_that_slurm_has_requeued_does_not_start_over_again(monkeypatch, requeues, fresh):
+    monkeypatch.setenv("SLURM_RESTART_COUNT", requeues)
+    assert options("--fresh", "train.py").fresh == fresh
+
+
 def test_flags_beat_the_environment_which_beats_the_file(folder, monkeypatch):
     (folder / "job.yaml").write_text("nproc-per-node: 2\nmax_restarts: 2\nhttp-port: 2\nfresh: yes\n")
     monkeypatch.setenv("PET_NPROC_PER_NODE", "3")

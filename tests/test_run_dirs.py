@@ -9,8 +9,9 @@ import pytest
 from perdure.daemon.default_run_dir import default_run_dir
 from perdure.errors import UsageError
 from perdure.faults import Fault
-from perdure.run_dir import Launch, RunDir
-from tests.support.launch import CLASSIFIER
+from perdure.launch import Launch
+from perdure.run_dir import RunDir
+from tests.support.launch import CLASSIFIER, PERDURE
 
 
 @pytest.fixture
@@ -68,6 +69,27 @@ def test_fresh_moves_the_old_run_aside_and_deletes_nothing(project, where):
     assert new.run_id != old.run_id and not (new.path / "checkpoints").exists()
     assert [path.read_text() for path in new.path.glob("replaced/*/checkpoints/weights")] == ["precious"]
     assert Path("train.py").exists()
+
+
+def test_files_that_change_under_a_running_job_are_named_at_a_restart_and_at_a_stop(host):
+    script = """
+        import os, sys, time, perdure
+        job = perdure.init()
+        for _ in job.steps(range(10), total=10**6):
+            if job.step == 3 and not job.resumed:
+                for name in sys.argv:
+                    print("# changed", file=open(name, "a"), flush=True)
+                os._exit(1)
+            time.sleep(0.01)
+    """
+    host.write("train.py", script)
+    host.write("results.yaml", "")
+    run = host.launch(*PERDURE, "run", "--http-port=0", "--snapshot-every=1", "train.py", "results.yaml")
+    run.wait_for_output("read again by new workers: the text of train.py, results.yaml")
+    run.wait_for_output("resumed at step")
+    run.process.terminate()
+    (folder,) = host.folder.glob("perdure-runs/*")
+    assert run.finish(143).output.endswith(f"results.yaml, it needs --run-dir {folder}\n")
 
 
 def test_a_run_directory_from_the_future_is_refused(project):

@@ -111,6 +111,23 @@ def test_one_that_fails_is_reported_and_the_restart_does_without(host):
     assert len(run.events("WorkerFailed")) == 1
 
 
+def test_the_folder_and_the_streams_that_its_script_has_chosen_stay_so(host):
+    moves = """home = os.getcwd()
+    os.dup2(os.open("own.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)
+    os.makedirs("elsewhere", exist_ok=True)
+    os.chdir("elsewhere")"""
+    speaks = 'os.chdir(home); print("out", os.getpid()); print("error", os.getpid(), file=sys.stderr)'
+    run = host.start(
+        "--standby", "--log-dir=logs", "--redirects=3", write_script(host, before=moves, after=speaks), ranks=1
+    )
+    run.wait_until(lambda: len(list(host.folder.glob("elsewhere/set-up-*"))) == 2)
+    os.kill(min(pids(host, "seated")), signal.SIGKILL)
+    run.wait_for_output("resumed at step")
+    (standby,) = run.events("GenerationStarted")[1]["pids"]
+    assert f"out {standby}\n" in (host.folder / "own.log").read_text()
+    assert f"error {standby}\n" in next(host.folder.glob("logs/*/attempt_1/0/stderr.log")).read_text()
+
+
 def test_a_stop_signal_that_reaches_them_too_is_no_news(host):
     run = host.start("--standby", write_script(host), ranks=1)
     run.wait_for_file("steps-0")

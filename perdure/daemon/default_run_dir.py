@@ -10,7 +10,8 @@ import xxhash
 
 from perdure.errors import UsageError
 from perdure.events import printable
-from perdure.run_dir import Launch, read_record
+from perdure.launch import Launch
+from perdure.run_dir import read_record
 
 ROOT = Path("perdure-runs")
 

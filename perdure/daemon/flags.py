@@ -60,6 +60,10 @@ class _Parser:
         self.usage = parser.usage
         # argparse offers no public list of a parser's options.
         self._actions = {name: action for action in parser._actions for name in action.option_strings}
+        for idle in ("--monitor-interval", "--start-method"):
+            self._actions[idle].help = "Accepted for torchrun's sake, and has no effect."
+        stops = "Signals that stop the job (default: %(default)s). SIGTERM, SIGINT and SIGUSR1 always do."
+        self._actions["--signals-to-handle"].help = stops
 
     def defaults(self) -> argparse.Namespace:
         return self._parser.parse_args(["script"])

@@ -22,7 +22,7 @@ from perdure.daemon.health.limits import Limits
 from perdure.daemon.rendezvous.membership import new_host_id
 from perdure.daemon.rendezvous.settings import Endpoint, Settings
 from perdure.errors import UsageError, did_you_mean
-from perdure.run_dir import Launch
+from perdure.launch import Launch
 from perdure.state.settings import StateSettings
 
 MAX_RANKS = 240  # each takes a dozen of the daemon's descriptors
@@ -44,7 +44,9 @@ class Options:
         )
         self.run_dir = Path(arguments.run_dir).expanduser() if arguments.run_dir else None
         self.standby: bool = arguments.standby
-        self.fresh: bool = arguments.fresh
+        # A requeued job gets the same flags again, and would start over at every time limit.
+        self.fresh_is_spent: bool = arguments.fresh and os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+        self.fresh: bool = arguments.fresh and not self.fresh_is_spent
         self.http_host: str = arguments.http_host
         self.http_port: int | None = arguments.http_port
         self.rendezvous = _rendezvous(arguments, self.elastic)
@@ -58,14 +60,19 @@ class Options:
         self._check()
         self.script_file = _find_script(arguments, self.command)
         try:
-            self.launch = Launch.describe(arguments.training_script, self.script_file, arguments.training_script_args)
+            self.launch = self.describe_launch()
         except OSError as error:
             raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
         self.why_cold = self._why_cold()
 
+    def describe_launch(self) -> Launch:
+        """By the files as they are now."""
+        return Launch.describe(self._arguments.training_script, self.script_file, self._arguments.training_script_args)
+
     def logs_specs(self, default_log_dir: Path) -> LogsSpecs:
         """This creates the log directory, so it waits until the run is known to be going ahead."""
-        specs = _elastic_config(self._arguments, self._arguments.log_dir or str(default_log_dir))[0].logs_specs
+        folder = os.path.abspath(self._arguments.log_dir or default_log_dir)  # a standby may have changed directory
+        specs = _elastic_config(self._arguments, folder)[0].logs_specs
         assert specs
         return specs
 

@@ -51,6 +51,8 @@ def run(words: Sequence[str], server: ForkServer) -> int:
     step = step_of(archive.look_ahead()) if options.alone else None
     if not options.alone:
         archive.leave_mark()
+    if options.fresh_is_spent:
+        notices.append(events.Notice("--fresh is ignored, since SLURM has requeued this job"))
     if options.why_cold:
         notices.append(cold_start_notice(options.why_cold))
     notices.append(events.Notice(f"progress and metrics are at {http.url_of(listener)}"))

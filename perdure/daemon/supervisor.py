@@ -9,6 +9,7 @@ from perdure.daemon.announcer import Announcer
 from perdure.daemon.archive import RunArchive
 from perdure.daemon.correspondent import Correspondent
 from perdure.daemon.decisions import End, signal_name
+from perdure.daemon.edits import Edits
 from perdure.daemon.foreman import Foreman
 from perdure.daemon.launcher import Launcher
 from perdure.daemon.options import Options
@@ -53,6 +54,8 @@ class Supervisor:
         self._courier = Courier(self._vault, membership.key, lambda: membership.plan.generation, emit)
         membership.on_request = self._courier.answer
         self._correspondent = Correspondent(membership, monitor)
+        self._edits = Edits(options, emit)
+        self._run_dir = run_dir
         self._foreman = Foreman(
             membership=membership,
             vault=self._vault,
@@ -82,8 +85,9 @@ class Supervisor:
             finally:
                 self._spawner.close()
                 self._launcher.flush_logs()
-            return await (self._conclude(plan) if plan else self._conclude_alone())
+            return await self._with_the_way_back(await (self._conclude(plan) if plan else self._conclude_alone()))
         finally:
+            self._edits.close()
             self._correspondent.close()
             await self._membership.close()
 
@@ -103,6 +107,7 @@ class Supervisor:
                     await self._hand_over(plan)
                 self._vault.keep_only(None)
             elif plan.running:
+                self._edits.announce()
                 await self._foreman.run(plan, seat)
             else:
                 await self._do_duties(plan)
@@ -210,6 +215,13 @@ class Supervisor:
             )
         kept = "is saved" if saved else "is saved only if the other hosts write their parts too"
         return events.RunEnded(end.outcome, f"{end.summary}; step {newest.step:,} {kept}")
+
+    async def _with_the_way_back(self, ended: events.RunEnded) -> events.RunEnded:
+        """The default run directory goes by the files' text. Only the user knows an edit from the script's output."""
+        if ended.outcome == "finished" or self._options.run_dir or not (changes := await self._edits.so_far()):
+            return ended
+        advice = f"after the change to {', '.join(changes)}, it needs --run-dir {self._run_dir.path}"
+        return events.RunEnded(ended.outcome, events.printable(f"{ended.summary}; {advice}"))
 
     async def _finish_writing(self, id: SnapshotId, late_names: list[str]) -> bool:
         finished = self._vault.finish(id, late_names, self._waiter.wake)

@@ -7,7 +7,7 @@ import shutil
 import socket
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import wraps
 from typing import Any
 
@@ -97,11 +97,20 @@ class Standby:
             self._channel.close()
             self._correct_environment(spawn.environment)
             self._guards.close()
-            for stream, console in enumerate(self._consoles, 1):
-                os.dup2(console, stream)
-                os.close(console)
+            redirected = self._redirected_streams()
+            _point_streams(dict(enumerate(self._consoles, 1)))
             self._take_over(spawn, lifeline)
             self._release_output()
+            _point_streams(redirected)
+
+    def _redirected_streams(self) -> dict[int, int]:
+        """Copies of those that the script has pointed at files of its own."""
+        copies = {}
+        for stream in (1, 2):
+            with suppress(OSError):  # it has closed the stream
+                if not any(os.path.sameopenfile(stream, file) for file in self._output):
+                    copies[stream] = os.dup(stream)
+        return copies
 
     def _correct_environment(self, real: dict[bytes, bytes]) -> None:
         """Whatever the script has set for itself stays, as it would after an ordinary start."""
@@ -117,3 +126,9 @@ class Standby:
             with open(file, "rb") as held, open(stream, "wb", closefd=False) as destination:
                 held.seek(0)
                 shutil.copyfileobj(held, destination)
+
+
+def _point_streams(files: dict[int, int]) -> None:
+    for stream, file in files.items():
+        os.dup2(file, stream)
+        os.close(file)
