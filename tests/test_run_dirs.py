@@ -99,6 +99,22 @@ def test_a_run_directory_from_the_future_is_refused(project):
         RunDir(Path("run"), launch())
 
 
+def test_a_refused_launch_leaves_no_mark_though_its_checkpoint_holds_logged_values(host):
+    script = """
+        import os, sys, torch, perdure
+        job = perdure.init()
+        job.track(model=torch.nn.Linear(len(sys.argv), 1))
+        for _ in job.steps(range(10)):
+            job.log(loss=1)
+            if job.step == 3:
+                os._exit(1)
+    """
+    host.run("--max-restarts=0", host.write("train.py", script), ranks=1, code=1)
+    before = host.stored()
+    assert "does not fit" in host.run("train.py", "--wider", ranks=1, code=2).output
+    assert host.stored() == before
+
+
 @pytest.mark.soak
 def test_each_refusal_is_one_line_and_exit_2_and_changes_nothing(host):
     def refusal(*words, **options):

@@ -279,7 +279,8 @@ class Job:
 
     def _close(self, owner: int) -> None:
         if os.getpid() == owner:
-            if values := self._logbook.unsettled:
+            # Before the restore is done, the daemon would take any progress for proof that the state fits.
+            if not self._tracked.replaying and (values := self._logbook.unsettled):
                 self._reporter.progressed(self.step, self._loops.current, values)
             # Names asked for in a step that never reached its boundary would go to the wrong state.
             names = sorted(self._boundaries.requested_names) if self._tracked.at_rest else []
