@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from benchmarks import peers, plot
-from benchmarks.contenders import CONTENDERS, RANKS, Contender, Torchft
+from benchmarks.contenders import CONTENDERS, RANKS, Contender, Perdure, Torchft
 from benchmarks.harness import Step, arena, compare
 
 PERIOD, KILLS = 10, 2  # a third would leave the in-process restart no rank
@@ -63,7 +63,13 @@ def main() -> None:
     for model, count in launches.items():
         for _ in range(count):
             for name, kind in CONTENDERS.items():
-                recoveries, share = trial(kind, PERIOD, MODEL=model)
+                try:
+                    recoveries, share = trial(kind, PERIOD, MODEL=model)
+                except TimeoutError as stuck:
+                    if issubclass(kind, Perdure):
+                        raise
+                    print(f"{model}, {name}: stuck, so this launch is left out; {stuck}")
+                    continue
                 print(f"{model}, {name}: {' and '.join(f'{each:.3f} s' for each in recoveries)}")
                 seconds[model][name] += recoveries
                 if model == "toy":  # the transformer makes too few steps between two kills to tell a usual one
