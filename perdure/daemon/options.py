@@ -71,7 +71,9 @@ class Options:
 
     def logs_specs(self, default_log_dir: Path) -> LogsSpecs:
         """This creates the log directory, so it waits until the run is known to be going ahead."""
-        folder = os.path.abspath(self._arguments.log_dir or default_log_dir)  # a standby may have changed directory
+        folder = str(self._arguments.log_dir or default_log_dir)
+        if self.standby:  # it may have changed directory by the time it opens its files
+            folder = os.path.abspath(folder)
         specs = _elastic_config(self._arguments, folder)[0].logs_specs
         assert specs
         return specs
