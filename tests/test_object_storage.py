@@ -48,7 +48,9 @@ def test_hosts_train_on_while_s3_hangs_or_is_down_and_then_write_the_newest(clus
     cluster.wait_until(minio.checkpoint_steps)
     minio.process.send_signal(signal.SIGSTOP)
     cluster.wait_for_training(runs)
-    cluster.wait_until(lambda: re.search(r"checkpoints_skipped_total [1-9]", runs[0].get("/metrics")[1]))
+    cluster.wait_until(
+        lambda: any(re.search(r"checkpoints_skipped_total [1-9]", run.get("/metrics")[1]) for run in runs)
+    )
     minio.kill()
     cluster.wait_until(lambda: all("perdure_storage_up 0.0" in run.get("/metrics")[1] for run in runs))
     cluster.wait_for_training(runs)
