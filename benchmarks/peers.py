@@ -21,6 +21,7 @@ def program(peer: str, name: str) -> Path:
         venv.create(home, clear=True, with_pip=True)
         packages = Path(sysconfig.get_path("purelib", vars={"base": home}))
         (packages / "borrowed.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n")
-        subprocess.run([home / "bin" / "pip", "install", "--quiet", *REQUIREMENTS[peer]], check=True)
+        pip = [home / "bin" / "pip", "install", "--quiet", "--no-warn-conflicts"]  # with what it borrows and never uses
+        subprocess.run([*pip, *REQUIREMENTS[peer]], check=True)
         installed.write_text(wanted)
     return home / "bin" / name

@@ -40,8 +40,9 @@ def train(size, formation):
 )
 def main(call: inprocess.CallWrapper = None):
     place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
-    patience = timedelta(seconds=float(os.environ["PATIENCE"]))
-    dist.init_process_group("gloo", store=dist.PrefixStore(str(call.iteration), store), timeout=patience, **place)
+    dist.init_process_group("gloo", store=dist.PrefixStore(str(call.iteration), store), **place)
+    # Only now, since the group has to wait for a rank that is still sitting out this timeout.
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=float(os.environ["PATIENCE"])))
     # gloo cannot be aborted. A rank that waits for this one is woken only if all that holds the group is let go.
     with suppress(RuntimeError):
         train(place["world_size"], call.iteration)
