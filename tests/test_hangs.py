@@ -1,4 +1,6 @@
+import os
 import re
+import subprocess
 import sys
 
 import pytest
@@ -6,8 +8,11 @@ import torch
 
 from perdure import torch_private
 from perdure.daemon.health.culprit import Hang, Sighting, blame
+from perdure.daemon.health.limits import Limits
+from perdure.daemon.health.vitals import Probed, Vitals
 from perdure.errors import UsageError
 from perdure.faults import Fault
+from perdure.protocol import Standing
 from tests.support.cluster import failures_told_by
 from tests.support.launch import CLASSIFIER, SCRIPTS, wait_for
 
@@ -170,3 +175,16 @@ def test_a_phase_that_could_not_be_watched_is_refused(forked):
 def test_a_rank_that_is_past_its_phases_deadline_because_it_waits_is_not_the_culprit():
     waiting = Sighting(0, '  File "/x/torch/distributed/distributed_c10d.py", line 1 in all_reduce\n', overdue=True)
     assert blame([Hang("overdue", [waiting, Sighting(1, '  File "train.py", line 9 in validate\n')])]).rank == 1
+
+
+def test_the_processes_are_searched_for_a_working_child_only_once_a_rank_has_been_still_for_a_while():
+    now, limits = 0, Limits.of(300, None, None, None)
+    vitals = Vitals(lambda: now)
+    vitals.attach(None, probed := Probed(os.getpid(), os.memfd_create("stacks")))
+    vitals.hear(probed, Standing(has_stepped=True))
+    moved = []
+    for now in (1, 2, 20, 21):  # noqa: B007
+        subprocess.run([sys.executable, "-c", "import time\nwhile time.process_time() < 0.1: pass"], check=True)
+        vitals.look_at_children(os.getpid(), limits)
+        moved.append(vitals.latest(limits)[0])
+    assert moved == [0, 0, 0, 21]

@@ -12,6 +12,7 @@ from perdure.state.snapshot import Descriptor
 
 _WORKING = 0.05  # of a core. An idle loader worker or a logger's helper uses less
 _CPU_WINDOW = 0.4  # the kernel counts in hundredths of a second
+_LOOK_AFTER = 0.05  # of the hang timeout
 
 
 class Probed:
@@ -78,10 +79,11 @@ class Vitals:
         self._moved = self._advanced = now = self._clock()
         self._phases = dict.fromkeys(self._phases, now)
 
-    def look_at_children(self, pid: int) -> None:
+    def look_at_children(self, pid: int, limits: Limits) -> None:
         """Work that it has handed to a compiler or a loader worker counts as its own. With no probe, all work does."""
         now, trainer = self._clock(), self.trainer
-        if now - self._moved < _CPU_WINDOW:  # finding the children means reading all of /proc
+        # Finding the children means reading all of /proc, which is too much for every long backward pass.
+        if now - self._moved < max(_CPU_WINDOW, _LOOK_AFTER * limits.hang):
             return
         if not self._cpu or now - self._cpu[0] >= _CPU_WINDOW:
             last, self._cpu = self._cpu, (now, _cpu_seconds(trainer.pid if trainer else pid, own=not trainer))

@@ -86,7 +86,7 @@ class Watchdog:
         for worker in living:
             if debugging:
                 worker.vitals.excuse()
-            worker.vitals.look_at_children(worker.pid or 0)
+            worker.vitals.look_at_children(worker.pid or 0, limits)
             activity.note(*worker.vitals.latest(limits))
             if phase := worker.vitals.overdue():
                 return f"the phase {phase.name!r} has passed its deadline of {phase.timeout:g} s"
