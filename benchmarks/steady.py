@@ -11,6 +11,8 @@ from benchmarks.harness import JOBS, PERDURE, TORCHRUN, Arena, arena, tree
 RANKS = 2
 WARM_UP = 3  # steps, in which the slots are first filled
 TURN = 0.1  # seconds. A shared machine's speed drifts from one step to the next by more than the two jobs differ.
+# By default malloc hands some memory back at each step. How much is luck, and faulting it in again costs up to 3%.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 _RANKS = f"--nproc-per-node={RANKS}"
 COMMANDS = {
     "bare DDP": [*TORCHRUN, "--monitor-interval=0.1", "--standalone", _RANKS, JOBS / "with_torchrun.py"],
@@ -22,7 +24,7 @@ class Runner:
     """A job that runs only in its turns, and has a clock that stands still between them."""
 
     def __init__(self, job: Arena, name: str, batch: int) -> None:
-        launcher = job.launch(COMMANDS[name], MODEL="transformer", BATCH=str(batch), SAVES="never")
+        launcher = job.launch(COMMANDS[name], MODEL="transformer", BATCH=str(batch), SAVES="never", **_KEEP_MEMORY)
         job.await_step(WARM_UP)
         self._job = job
         self._processes = tree(launcher)
@@ -58,7 +60,7 @@ def compare(name: str, batch: int, seconds: float) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--launches", type=int, default=3)
+    parser.add_argument("--launches", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=40)
     parser.add_argument("--batches", type=int, nargs="+", default=[16, 64], help="sequences of 64 tokens in a step")
     parser.add_argument("--against", choices=list(COMMANDS), default="perdure", help="bare DDP again shows the noise")
