@@ -1,9 +1,12 @@
 """Checkpoints in a real S3 server, and storage that is slow, absent or full."""
 
 import errno
+import os
 import re
 import signal
+import tempfile
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -96,10 +99,16 @@ def test_named_checkpoints_stall_no_step_while_the_disk_hangs(host):
 
 def test_on_a_full_disk_the_old_checkpoints_stay_and_the_newest_and_the_named_are_written_later(tmp_path, monkeypatch):
     full, events, write = threading.Event(), [], folders.write_atomically
+    error = OSError(errno.ENOSPC, "No space left on device")  # kept with its frames, as S3's client keeps its own
+    (spool := tmp_path / "spool").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(spool))
+
+    def spooled():
+        return [link for link in Path("/proc/self/fd").iterdir() if os.path.realpath(link).startswith(str(spool))]
 
     def write_unless_full(path, blocks):
         if full.is_set():
-            raise OSError(errno.ENOSPC, "No space left on device")
+            raise error
         write(path, blocks)
 
     monkeypatch.setattr(folders, "write_atomically", write_unless_full)
@@ -117,7 +126,9 @@ def test_on_a_full_disk_the_old_checkpoints_stay_and_the_newest_and_the_named_ar
         save(step, *names)
     wait_for(lambda: len([event for event in events if isinstance(event, CheckpointSkipped)]) == 2)
     assert checkpoints.newest_good(events.append).manifest.id.step == 1
+    assert spooled()
     full.clear()
     assert scribe.finish(SnapshotId(0, 5, 5), []).result(60)
+    wait_for(lambda: not spooled())
     assert [id.step for id in checkpoints.history()] == [5, 3, 1]
     assert {CheckpointFailed, StorageRecovered} <= set(map(type, events))

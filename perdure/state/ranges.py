@@ -65,9 +65,9 @@ def read_blocks(descriptor: int, offset: int = 0, end: int = sys.maxsize) -> Ite
         yield block
 
 
-def gathered(blocks: Iterable[bytes], descriptor: int | None = None) -> Descriptor:
-    """`blocks` in the file `descriptor`, or in a new one in memory."""
-    result = Descriptor(os.memfd_create("perdure-fetched") if descriptor is None else descriptor)
+def gathered(blocks: Iterable[bytes]) -> Descriptor:
+    """`blocks` in a new file in memory."""
+    result = Descriptor(os.memfd_create("perdure-fetched"))
     with open(result, "wb", closefd=False) as file:
         file.writelines(blocks)
     return result

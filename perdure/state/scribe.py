@@ -1,6 +1,5 @@
 """All writing to a folder of checkpoints: in order, off the caller's thread, and again if it fails."""
 
-import os
 import queue
 import tempfile
 import threading
@@ -8,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 import msgspec
@@ -27,7 +26,7 @@ from perdure.events import (
 from perdure.state.checkpoints import Checkpoints
 from perdure.state.excerpt import excerpt, without_spares
 from perdure.state.manifest import Checkpoint
-from perdure.state.ranges import gathered, read_blocks
+from perdure.state.ranges import read_blocks
 from perdure.state.snapshot import Files, Label, Part, SnapshotId
 
 WRITE_TIMEOUT = 600.0  # the longest that anything waits for a checkpoint
@@ -46,21 +45,28 @@ class _Cargo:
         self.at_rest = threading.Event()  # it is not being moved
         self.wanted = True
         self._sliced = sliced
+        self._on_disk = ExitStack()
 
     def replicated(self) -> Iterable[bytes]:
         return read_blocks(*self.files.replicated) if self._sliced else excerpt(self.files.replicated, self.part)
 
     def spool(self) -> None:
         if not self.wanted:
-            self.release()
+            self.discard()
         elif not self.released.done():
-            with suppress(OSError):  # then it stays in its slot
-                own = {rank: _spooled(without_spares(file)) for rank, file in self.files.own.items()}
-                self.files, self._sliced = Files(self.files.label, [_spooled(self.replicated())], own), True
-                self.release()
+            with suppress(OSError), ExitStack() as disk:  # if it fails, it stays in its slot
+                own = {rank: _spooled(without_spares(file), disk) for rank, file in self.files.own.items()}
+                self.files, self._sliced = Files(self.files.label, [_spooled(self.replicated(), disk)], own), True
+                self._on_disk = disk.pop_all()
+                self._release()
         self.at_rest.set()
 
-    def release(self) -> None:
+    def discard(self) -> None:
+        """The garbage collector would free the disk too late: a storage client's errors keep their frames alive."""
+        self._on_disk.close()
+        self._release()
+
+    def _release(self) -> None:
         if not self.released.done():
             self.released.set_result(None)
 
@@ -213,7 +219,7 @@ class Scribe:
                 self._changed.notify_all()
             self._on_change()
             if task.cargo:
-                task.cargo.release()
+                task.cargo.discard()
             task.done.set_result(bool(result))
 
     def _attempt(self, task: _Task) -> bool | None:
@@ -243,6 +249,9 @@ class Scribe:
                     self._skip(old)
 
 
-def _spooled(blocks: Iterable[bytes]) -> int:
-    with tempfile.TemporaryFile(prefix="perdure-spool-") as file:  # it has no name, so it cannot be left behind
-        return gathered(blocks, os.dup(file.fileno()))
+def _spooled(blocks: Iterable[bytes], disk: ExitStack) -> int:
+    """The file has no name, so it cannot be left behind."""
+    file = disk.enter_context(tempfile.TemporaryFile(prefix="perdure-spool-"))  # noqa: SIM115
+    file.writelines(blocks)
+    file.flush()
+    return file.fileno()
