@@ -2,7 +2,7 @@
 
 import os
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 
 import psutil
 import pytest
@@ -23,16 +23,17 @@ def held_by(run):
 @pytest.mark.timeout(0)  # each fault has its own deadline
 def test_a_storm_of_faults(cluster, minio, forked):
     seed, count = int(os.environ.get("STORM_SEED", 1)), int(os.environ.get("STORM_FAULTS", 300))
-    storm, struck, held = Storm(cluster, minio, seed), Counter(), []
+    storm, struck, held = Storm(cluster, minio, seed), Counter(), defaultdict(list)
     for _ in range(count):
         struck[storm.strike()] += 1
-        held.append(held_by(storm.hosts[0]))
+        place = cluster.place_of(storm.hosts[0]) or {}
+        held[place.get("rank") == 0].append(held_by(storm.hosts[0]))  # rank 0's host also serves the store
     storm.end()
 
     ((steps, digest),) = {tuple(text.split()) for text in cluster.host.digests()}
-    early, late = (
-        [*map(statistics.median, zip(*part, strict=True))] for part in (held[: count // 3], held[-count // 3 :])
-    )
+    alike = max(held.values(), key=len)
+    thirds = alike[: len(alike) // 3], alike[-len(alike) // 3 :]
+    early, late = ([*map(statistics.median, zip(*part, strict=True))] for part in thirds)
     restarts = len(cluster.host.events("Restarting"))
     print(f"seed {seed}: {dict(struck)}; {restarts} restarts in {steps} steps")
     print(f"processes, descriptors and MB went from {early} to {late}")
