@@ -19,6 +19,12 @@ def held_by(run):
     return len(daemon.children(recursive=True)), sum(each.num_fds() for each in lasting), round(memory / 1e6)
 
 
+def first_and_last_third(samples):
+    """The median of each measure, early and late."""
+    thirds = samples[: len(samples) // 3], samples[-len(samples) // 3 :]
+    return [[*map(statistics.median, zip(*part, strict=True))] for part in thirds]
+
+
 @pytest.mark.soak
 @pytest.mark.timeout(0)  # each fault has its own deadline
 def test_a_storm_of_faults(cluster, minio, forked):
@@ -27,19 +33,19 @@ def test_a_storm_of_faults(cluster, minio, forked):
     for _ in range(count):
         struck[storm.strike()] += 1
         place = cluster.place_of(storm.hosts[0]) or {}
-        held[place.get("rank") == 0].append(held_by(storm.hosts[0]))  # rank 0's host also serves the store
+        role = "serving the store" if place.get("rank") == 0 else "not serving it"  # which takes descriptors
+        held[role].append(held_by(storm.hosts[0]))
     storm.end()
 
     ((steps, digest),) = {tuple(text.split()) for text in cluster.host.digests()}
-    alike = max(held.values(), key=len)
-    thirds = alike[: len(alike) // 3], alike[-len(alike) // 3 :]
-    early, late = ([*map(statistics.median, zip(*part, strict=True))] for part in thirds)
+    trends = {role: first_and_last_third(samples) for role, samples in held.items() if len(samples) >= count / 10}
     restarts = len(cluster.host.events("Restarting"))
     print(f"seed {seed}: {dict(struck)}; {restarts} restarts in {steps} steps")
-    print(f"processes, descriptors and MB went from {early} to {late}")
+    for role, (early, late) in trends.items():
+        print(f"{role}, {len(held[role])} samples: processes, descriptors and MB went from {early} to {late}")
     assert restarts >= count / 2  # joins, drains and outages need none
     assert forked.run(train, kind="convnet", steps=int(steps), exact=True, run_dir=None) == [digest]
     assert minio.checkpoint_steps()[-1] == int(steps)
     assert not any(run.processes() for run in cluster.runs)
-    # Standbys and a peer's copies come and go.
-    assert late[0] <= early[0] + 2 and late[1] <= early[1] + 8 and late[2] <= early[2] * 1.1
+    for early, late in trends.values():  # standbys and a peer's copies come and go
+        assert late[0] <= early[0] + 2 and late[1] <= early[1] + 8 and late[2] <= early[2] * 1.1
