@@ -8,7 +8,9 @@ from tests.support.launch import TESTS
 
 @pytest.mark.soak
 def test_the_demo_learns_the_digits_through_its_kills(host):
-    output = host.launch(sys.executable, TESTS.parent / "examples/digits/demo.py").finish().output
+    demo = host.launch(sys.executable, TESTS.parent / "examples/digits/demo.py")
+    demo.wait_for_output("now the same run")  # a wait is sized for one job, and the demo is two
+    output = demo.finish().output
     assert output.count("from memory in") == 4
     clean, killed = re.findall(r"held-out digits: ([\d.]+)%", output)
     assert clean == killed and float(clean) > 95
