@@ -1,5 +1,6 @@
 """Hundreds of faults change no bit and leave nothing behind. `STORM_SEED` and `STORM_FAULTS` choose another storm."""
 
+import math
 import os
 import statistics
 from collections import Counter, defaultdict
@@ -21,8 +22,8 @@ def held_by(run):
 
 def first_and_last_third(samples):
     """The median of each measure, early and late."""
-    thirds = samples[: len(samples) // 3], samples[-len(samples) // 3 :]
-    return [[*map(statistics.median, zip(*part, strict=True))] for part in thirds]
+    third = math.ceil(len(samples) / 3)
+    return [[*map(statistics.median, zip(*part, strict=True))] for part in (samples[:third], samples[-third:])]
 
 
 @pytest.mark.soak
@@ -33,7 +34,7 @@ def test_a_storm_of_faults(cluster, minio, forked):
     for _ in range(count):
         struck[storm.strike()] += 1
         place = cluster.place_of(storm.hosts[0]) or {}
-        role = "serving the store" if place.get("rank") == 0 else "not serving it"  # which takes descriptors
+        role = "serving the store" if place.get("rank") == 0 else "not serving it"  # serving takes descriptors
         held[role].append(held_by(storm.hosts[0]))
     storm.end()
 
