@@ -39,6 +39,7 @@ bench: setup servers
 	$(BIN)/pip install --quiet --editable '.[bench]' --constraint constraints.txt
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.stages
+	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.steady
 	$(BIN)/python -m benchmarks.host_loss
 	$(BIN)/python -m benchmarks.forming
