@@ -24,6 +24,10 @@ class TransientError(Exception):
     """Storage or the network is failing for now. The job tries again, and no host is blamed."""
 
 
+class CommandFailed(Exception):
+    """A command such as `perdure save` was in order, but has not succeeded. It prints one line and exits with 1."""
+
+
 class Fatal(Exception):
     """Raise it, or a subclass, for an error that is not worth retrying. The job saves and gives up.
 

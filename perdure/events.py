@@ -57,6 +57,12 @@ class GenerationStarted(_Event, frozen=True):
     in_place: bool = False  # the surviving workers keep their processes
 
 
+class GenerationEnded(_Event, frozen=True):
+    """This host's workers have ceased to train. If that was a failure, `WorkerFailed` follows once the hosts agree."""
+
+    cause: Literal["failure", "change", "finish"]  # a change is a join, a drain or a roll-back
+
+
 class Seat(Struct, frozen=True):
     """One host of the group, and its range of ranks."""
 
@@ -125,6 +131,13 @@ class Progressed(_Event, frozen=True):
 
 class LoopEnded(_Event, frozen=True):
     name: str
+
+
+class StallChanged(_Event, frozen=True):
+    """The job is in a loop, and has made no progress for an unusual time, or makes some again."""
+
+    stalled: bool
+    seconds: float = 0.0  # since the last progress
 
 
 class PhaseChanged(_Event, frozen=True):
@@ -196,6 +209,7 @@ class WorkerFailed(_Event, frozen=True):
     cause: Cause
     summary: str
     traceback: str
+    generation: int | None = None
 
 
 class Restarting(_Event, frozen=True):
@@ -240,6 +254,21 @@ class ResumeDiverged(_Event, frozen=True):
     summary: str
 
 
+class RolledBack(_Event, frozen=True):
+    """`perdure rollback` has taken the run to its checkpoint of `step`."""
+
+    step: int
+    skipped_batches: int
+    summary: str
+
+
+class SettingsChanged(_Event, frozen=True):
+    """Under `--on-changed-settings apply`, the script's new settings hold from `step` on."""
+
+    step: int
+    summary: str
+
+
 class HealthCheckFailed(_Event, frozen=True):
     """This host has failed a check of its hardware, and leaves the job or does not join it."""
 
@@ -249,12 +278,13 @@ class HealthCheckFailed(_Event, frozen=True):
 
 
 class StopRequested(_Event, frozen=True):
-    signal: str
+    signal: str  # its name, or "perdure stop"
 
 
 class RunEnded(_Event, frozen=True):
     outcome: Outcome
     summary: str
+    unsaved: bool = False  # this host held a newer state than any checkpoint has
 
 
 class Notice(_Event, frozen=True):

@@ -180,6 +180,11 @@ def parameters_at_wrapping(ddp: DistributedDataParallel) -> list[nn.Parameter]:
     return ddp._module_parameters
 
 
+def scheduler_steps(scheduler: Any) -> int:
+    """How often one of torch's schedulers has been stepped. A `ChainedScheduler` keeps no count of its own."""
+    return int(scheduler.last_epoch) if hasattr(scheduler, "last_epoch") else scheduler_steps(scheduler._schedulers[0])
+
+
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Keep a scheduler from warning that a restored optimizer has never stepped."""
     optimizer._opt_called = True  # type: ignore[attr-defined]

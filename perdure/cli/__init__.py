@@ -8,35 +8,44 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import NoReturn
 
-from perdure.errors import HostError, TransientError, UsageError, did_you_mean, shortened
+from perdure.errors import CommandFailed, HostError, TransientError, UsageError, did_you_mean, shortened
 from perdure.monitoring import console, debug_log
 from perdure.run.redaction import Redactor
 
-_LOGS_TIMEOUT = 5.0
+_OTHERS = "drill", "doctor", "status", "logs", "stacks", "save", "stop", "rollback", "exclude", "checkpoints"
 _MAX_MESSAGE = 4000  # characters; an error may quote the input that caused it
 _HELP = """\
 usage: perdure run [flags] script.py [arguments]
        perdure drill [flags] script.py [arguments]
        perdure doctor [flags]
-       perdure status [URL|RUN_DIR] [--json]
+       perdure status [URL|RUN|FOLDER] [--json|--web]
+       perdure logs RUN [--rank R] [--generation G] [--follow]
+       perdure stacks RUN
+       perdure save RUN [NAME]
+       perdure stop RUN
+       perdure rollback RUN --to STEP|NAME [--skip-batches N]
+       perdure exclude RUN HOST [--undo]
        perdure checkpoints list|verify|export ...
 
 `run` runs a PyTorch training script as torchrun does, and keeps it alive.
 `drill` shows whether a script resumes exactly.
 `doctor` checks that this host is fit to train.
-`status` shows how a run is doing, or how it ended.
+`status`, `logs` and `stacks` show how a run is doing, or how it ended. RUN is its directory.
+`save`, `stop`, `rollback` and `exclude` act on the whole job, from any host.
 Each command has its own --help; `perdure --version` gives the version."""
 
 
 def main() -> NoReturn:
     try:
         code = _dispatch(*sys.argv[1:])
-    except (UsageError, HostError, TransientError) as error:
+    except (UsageError, HostError, TransientError, CommandFailed) as error:
         message = shortened(" ".join(Redactor(sys.argv)(str(error)).split()), _MAX_MESSAGE)
         print(f"perdure: {message}", file=sys.stderr)
         code = 2 if isinstance(error, UsageError) else 1
     except SystemExit as request:  # argparse's, after --help
         code = request.code if isinstance(request.code, int) else 1
+    except KeyboardInterrupt:
+        code = 128 + signal.SIGINT
     except Exception:  # printed here, or the process might exit with the traceback still in the console's queue
         print(Redactor(sys.argv)(traceback.format_exc()), end="", file=sys.stderr)
         code = 1
@@ -48,7 +57,7 @@ def _dispatch(command: str = "", *words: str) -> int:
     match command:
         case "run":
             return _run(words)
-        case "drill" | "doctor" | "status" | "checkpoints":
+        case _ if command in _OTHERS:
             debug_log.configure(command)
             return int(import_module(f"perdure.cli.{command}").main(words))
         case "-h" | "--help" | "help":
@@ -57,7 +66,7 @@ def _dispatch(command: str = "", *words: str) -> int:
             print(f"perdure {version('perdure')}")
         case _:
             problem = f"unknown command {command!r}" if command else "no command given"
-            hint = did_you_mean(command, ["run", "drill", "doctor", "status", "checkpoints"])
+            hint = did_you_mean(command, ["run", *_OTHERS])
             raise UsageError(problem + (hint or "; try perdure run [flags] script.py"))
     return 0
 
@@ -73,8 +82,5 @@ def _run(words: tuple[str, ...]) -> int:
     server = ForkServer(forecast_from_words(words), words)  # its import of torch overlaps ours
 
     from perdure.cli.run import run
-    from perdure.daemon.workers.logs import await_log_pipes
 
-    code = run(words, server)
-    await_log_pipes(_LOGS_TIMEOUT)
-    return code
+    return run(words, server)

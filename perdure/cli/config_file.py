@@ -88,6 +88,8 @@ def _text(key: str, node: yaml.Node, path: Path) -> str:
     """A few flags may be written as a YAML list or mapping, which is joined here into torchrun's syntax."""
     if isinstance(node, yaml.SequenceNode) and key.endswith(("-filter", "-filters", "-to-handle")):
         return ",".join(_scalar(item, path).replace(",", ",,") for item in node.value)
+    if isinstance(node, yaml.SequenceNode) and key == "notify":
+        return " ".join(_scalar(item, path) for item in node.value)
     if isinstance(node, yaml.MappingNode) and key in ("rdzv-conf", "redirects", "tee"):
         joint = "=" if key == "rdzv-conf" else ":"
         return ",".join(_scalar(name, path) + joint + _scalar(value, path) for name, value in node.value)

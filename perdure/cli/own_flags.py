@@ -22,6 +22,7 @@ from perdure.state.cadence import (
     parse_snapshot_memory,
 )
 from perdure.state.findings import parse_compare_every, parse_on_bad_numbers
+from perdure.state.settings import parse_on_changed_settings
 
 
 def add_to(parser: argparse.ArgumentParser) -> set[str]:
@@ -108,6 +109,13 @@ def add_to(parser: argparse.ArgumentParser) -> set[str]:
         action="store_true",
     )
 
+    add(
+        "on-changed-settings",
+        "whether a resume keeps the saved hyperparameters, or applies the script's new ones (default: keep)",
+        parse_on_changed_settings,
+        metavar="keep|apply",
+    )
+
     group = parser.add_argument_group("hangs, slow or failing hosts, and NaN")
     timeouts = {
         "hang-timeout": "how long all ranks may make no progress (default: 300; 0 also turns off the next two)",
@@ -146,6 +154,12 @@ def add_to(parser: argparse.ArgumentParser) -> set[str]:
     group = parser.add_argument_group("monitoring")
     add("http-host", "the address on which status and metrics are served (default: loopback)", default="127.0.0.1")
     add("http-port", f"their port (default: {DEFAULT_PORT}, or a free one if that is busy)", _whole_number(most=65535))
+    add(
+        "notify",
+        "where to tell of failures and of the run's end: an http(s) URL for JSON, or one of Apprise's; may be repeated",
+        action="append",
+        metavar="URL",
+    )
     add("log-level", "debug logs each decision and ignored error (default: warning)", str.lower, choices=LEVELS)
     return added
 

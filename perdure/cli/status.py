@@ -1,57 +1,99 @@
-"""`perdure status`: describe a run, by asking its daemon or by reading its directory.
+"""`perdure status`: describe a run, by asking a daemon or by reading its directory, or list the runs in a folder.
 
-It imports neither torch nor the HTTP server, so that it starts at once.
+It imports no torch, so that it starts at once.
 """
 
+import asyncio
 import http.client
 import sys
-import time
 import urllib.request
-from collections.abc import Iterator, Sequence
-from datetime import timedelta
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from perdure import events
+from perdure.cli import status_text
+from perdure.cli.default_run_dir import ROOT
+from perdure.cli.operated_run import OperatedRun, runs_in, say, whole_number
 from perdure.errors import CommandParser, UsageError, ignoring
+from perdure.events import printable
 from perdure.ipc.variables import DEFAULT_PORT
-from perdure.monitoring import journal
-from perdure.monitoring.history import RunHistory
-from perdure.monitoring.log_lines import plural, recoveries, some_ranks
-from perdure.monitoring.progress import Progress
-from perdure.monitoring.status import HostStatus, status_of
+from perdure.monitoring.curves import Points
+from perdure.monitoring.recorded import Recorded
+from perdure.monitoring.run_files import Files, RunFiles
 from perdure.monitoring.terminal import inert
-from perdure.state.format.manifest import FILE_NAME, Manifest
+from perdure.run import commands
+from perdure.run.directory import read_record
 
 _TIMEOUT = 10.0
 _MAX_ANSWER = 1 << 24
-_SILENCE = 60.0  # seconds without an event, after which the run may have been killed
-_SHOWN = 5  # rows in each list
-_BARS = "▁▂▃▄▅▆▇█"
+_DAEMONS_TRIED = 2
 
 
 def main(words: Sequence[str]) -> int:
     parser = CommandParser(prog="perdure status", description="Show how a run is doing, or how it ended.")
+    default = f"the daemon on this host's default port, or else ./{ROOT}"
     parser.add_argument(
-        "run",
-        nargs="?",
-        default=f"http://127.0.0.1:{DEFAULT_PORT}",
-        help="the URL of any daemon of the run, or the run directory (default: %(default)s)",
+        "run", nargs="?", help=f"a daemon's URL, a run directory or a folder of them (default: {default})"
     )
-    parser.add_argument("--json", action="store_true", help="print the JSON of the /status route")
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="print the JSON of the /status route")
+    output.add_argument("--web", action="store_true", help="serve the status page of a run directory, until Ctrl-C")
+    parser.add_argument("--http-host", default="127.0.0.1", help="the address for --web (default: loopback)")
+    parser.add_argument("--http-port", type=whole_number, default=0, help="its port (default: a free one)")
     arguments = parser.parse_args(words)
-    is_url = arguments.run.startswith(("http://", "https://"))
-    text = _ask(arguments.run) if is_url else msgspec.json.encode(_read(Path(arguments.run).expanduser()))
-    try:
-        lines = [inert(line) for line in _describe(msgspec.json.decode(text))]
-    except (msgspec.DecodeError, RecursionError, LookupError, TypeError, ValueError, AttributeError):
-        raise UsageError(f"what answers at {arguments.run} is not a daemon of perdure's") from None
-    report = msgspec.json.format(text) if arguments.json else "\n".join(lines).encode(sys.stdout.encoding, "replace")
+    if arguments.web:
+        return _serve(arguments.run or "", arguments.http_host, arguments.http_port)
+    document, lines = _look_at(arguments.run)
+    text = "\n".join(map(inert, lines)).encode(sys.stdout.encoding, "replace")
     with ignoring(BrokenPipeError):
-        sys.stdout.buffer.write(report + b"\n")
+        sys.stdout.buffer.write(
+            (msgspec.json.format(msgspec.json.encode(document)) if arguments.json else text) + b"\n"
+        )
     return 0
+
+
+class _Directory:
+    """A run's status, from one of its daemons if it has any, and else from its files."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        record = read_record(path)
+        self._files = RunFiles(path, record.checkpoints_of(path) if record else str(path / "checkpoints"), _TIMEOUT)
+
+    async def status(self) -> dict[str, Any]:
+        if live := await asyncio.to_thread(_from_a_daemon, self._path):
+            return live
+        recorded = await asyncio.to_thread(_from_the_journal, self._path)
+        return _plain(recorded.status(await self._files.read()))
+
+    async def curves(self, steps: range | None) -> Points:
+        return await self._files.curves(steps)
+
+
+def _look_at(where: str | None) -> tuple[Any, list[str]]:
+    """The JSON document and the lines of text."""
+    if where is None:
+        try:
+            return _look_at(f"http://127.0.0.1:{DEFAULT_PORT}")
+        except UsageError:
+            if not runs_in(ROOT):
+                raise
+            where = str(ROOT)
+    if where.startswith(("http://", "https://")):
+        try:
+            return (status := msgspec.json.decode(_ask(where))), list(status_text.describe(status, "RUN"))
+        except (msgspec.DecodeError, RecursionError, LookupError, TypeError, ValueError, AttributeError):
+            raise UsageError(f"what answers at {where} is not a daemon of perdure's") from None
+    path = Path(where).expanduser()
+    with ignoring(OSError):  # reading the journal gives the reason
+        if not (path / "events.jsonl").exists() and (runs := runs_in(path)):
+            statuses = {printable(str(run)): _in_brief(run) for run in runs}
+            statuses = dict(sorted(statuses.items(), key=lambda entry: entry[1]["time"], reverse=True))
+            return statuses, list(status_text.table(statuses))
+    status = asyncio.new_event_loop().run_until_complete(_Directory(path).status())
+    return status, list(status_text.describe(status, printable(where)))
 
 
 def _ask(url: str) -> bytes:
@@ -64,121 +106,51 @@ def _ask(url: str) -> bytes:
         raise UsageError(f"no daemon answers at {url}: {reason}; {advice}") from None
 
 
-def _read(run_dir: Path) -> dict[str, Any]:
-    """Build what /status would give by replaying events.jsonl."""
-    progress, history, last, host = Progress(), RunHistory(), 0.0, ""
-    try:
-        for event in journal.read(run_dir / "events.jsonl"):
-            progress(event)
-            history(event)
-            last, host = max(last, event.time), event.host if isinstance(event, events.Seated) else host
-    except OSError as error:
-        advice = "give the directory of a `perdure run`, or a daemon's address with its http://"
-        raise UsageError(f"cannot read {error.filename}: {error.strerror}; {advice}") from None
-    if not last:
-        raise UsageError(f"{run_dir / 'events.jsonl'} has no event that can be read")
-    if history.clock.activity != "down" and (silence := time.time() - last) > _SILENCE:
-        progress.summary = f"nothing has been written for {_duration(silence)}, so it may have been killed"
-    if any(run_dir.glob("checkpoints/step-*")):
-        history.checkpoints = list(_stored(run_dir / "checkpoints"))
-    heard = {host: HostStatus(progress.report(), [])}
-    return status_of(progress.report(), history, progress.seats, heard, last)
+def _from_a_daemon(path: Path) -> dict[str, Any] | None:
+    with ignoring(OSError, UsageError):  # as for a user who may only read the directory
+        run = OperatedRun(str(path))
+        for daemon in run.daemons[:_DAEMONS_TRIED]:
+            if (answer := run.ask([daemon], commands.Status(timeout=_TIMEOUT))[daemon]) and answer.outcome == "done":
+                return msgspec.json.decode(answer.text, type=dict[str, Any])
+    return None
 
 
-def _stored(folder: Path) -> Iterator[events.CheckpointWritten]:
-    """The checkpoints on disk. events.jsonl also lists deleted ones, and lacks those that another host committed."""
-    for path in folder.glob(f"step-*/{FILE_NAME}"):
-        with ignoring(OSError, msgspec.DecodeError):
-            manifest = msgspec.json.decode(path.read_bytes(), type=Manifest)
-            facts = manifest.id.step, events.printable(str(path.parent)), manifest.names, manifest.size
-            yield events.CheckpointWritten(*facts, 0.0, time=manifest.time)
+def _from_the_journal(path: Path) -> Recorded:
+    if (recorded := Recorded(path)).is_live:
+        recorded.progress.summary = "by its journal, since no daemon could be asked"
+    return recorded
 
 
-def _describe(status: dict[str, Any]) -> Iterator[str]:
-    yield f"run        {status['run_id'] or 'not begun'}"
-    yield f"state      {status['state']}" + (f" ({status['summary']})" if status["summary"] else "")
-    yield f"as of      {_timestamp(status['time'])}"
-    yield f"progress   {', '.join(_progress(status))}"
-    if absent := status.get("absent_ranks"):
-        yield f"absent     {some_ranks(absent)}, whose micro-batches the others compute"
-    if not status.get("uses_perdure", True):
-        yield "saved      nothing by perdure, since the script does not call perdure.init"
-    if status["goodput"] is not None:
-        lost = {use: s for use, s in status["seconds"].items() if use not in ("training", "down")}
-        parts = [f"{use} {_duration(s)}" for use, s in (lost | status["wasted_seconds"]).items() if s >= 0.05]
-        yield f"goodput    {status['goodput']:.1%}" + (f"; the rest: {', '.join(parts)}" if parts else "")
-    recovered = recoveries(status["restarts"], status.get("recoveries_in_place", 0))
-    sections = {
-        "values": [
-            f"{name} {_sparkline(curve)} {_number(curve[-1][1])}" for name, curve in status["curves"].items() if curve
-        ],
-        f"{plural(len(status['seats']), 'host')}, {_spares(status)}": [*map(_host, status["seats"])],
-        "checkpoints": [*map(_checkpoint, status["checkpoints"][:_SHOWN])],
-        f"failures ({recovered})": [*map(_failure, status["failures"][:_SHOWN])],
-        "resumes that were not exact": [
-            f"{_timestamp(each['time'])}  {each['summary']}" for each in status.get("divergences", [])[:_SHOWN]
-        ],
-    }
-    for title, rows in sections.items():
-        yield from ["", title, *(f"  {row}" for row in rows)] if rows else ()
-    if status["failures"] and (traceback := status["failures"][0]["traceback"]):
-        yield from ["", "the last failure's stack", *(f"  {line}" for line in traceback.splitlines())]
+def _in_brief(path: Path) -> dict[str, Any]:
+    """The fields of the status that a list shows. One run that cannot be read does not spoil the list."""
+    status: dict[str, Any] = {"run_id": "", "state": "unknown", "step": 0, "total_steps": None, "time": 0.0}
+    with ignoring(OSError, UsageError):
+        status["time"] = (path / "run.json").stat().st_mtime
+        status = _from_a_daemon(path) or _from_the_journal(path).status(Files(None, {}, [], []))
+    brief = {key: status.get(key) for key in ("run_id", "state", "summary", "step", "total_steps", "time")}
+    return _plain(brief | {"daemons": commands.living_daemons(path)})
 
 
-def _progress(status: dict[str, Any]) -> Iterator[str]:
-    total = status["total_steps"]
-    yield f"step {status['step']:,}" + (f" of {total:,} ({status['step'] * 100 // total}%)" if total else "")
-    yield f"epoch {status['epoch']:,}"
-    if status["state"] == "training" and status["steps_per_second"]:
-        yield f"{status['steps_per_second']:,.3g} steps/s"
-    if status["eta_seconds"] is not None:
-        yield f"{_duration(status['eta_seconds'])} left"
+def _plain(status: dict[str, Any]) -> dict[str, Any]:
+    """As a daemon would have sent it."""
+    return msgspec.json.decode(msgspec.json.encode(status), type=dict[str, Any])
 
 
-def _spares(status: dict[str, Any]) -> str:
-    awaited = status.get("hosts_awaited")
-    why = f" waiting for {plural(awaited, 'more host')} (--nnodes-multiple)" if awaited else ""
-    return plural(status["spares"], "spare") + why
+def _serve(where: str, host: str, port: int) -> int:
+    from perdure.monitoring import http  # its libraries take a while to import
 
+    if not where or port > 65535:
+        raise UsageError("--web needs a run directory" if not where else f"--http-port {port} is above 65535")
+    run = _Directory(OperatedRun(where).path)
 
-def _host(node: dict[str, Any]) -> str:
-    first, count = node["first_rank"], node["ranks"]
-    parts = [f"rank {first}" if count == 1 else f"ranks {first}-{first + count - 1}", *filter(None, [node["state"]])]
-    if steps := [sum(stages.values()) for stages in (node["step_seconds"] or {}).values()]:
-        parts.append(f"{max(steps):.3g} s a step")
-    parts += [f"rank {rank} is slow" for rank in node["stragglers"] or ()]
-    parts += [f"cannot reach the {what}" for what in ("storage", "rendezvous") if node[f"{what}_up"] is False]
-    return f"{node['name']}: {', '.join(parts)}"
+    async def serve() -> None:
+        await run.status()  # fail now if there is nothing to show
+        server = http.Server(listener := http.listen(host, port), run)
+        say(f"the status page is at {http.url_of(listener)}")
+        try:
+            await asyncio.Future()
+        finally:
+            server.close()
 
-
-def _checkpoint(written: dict[str, Any]) -> str:
-    names = f" ({', '.join(written['names'])})" if written["names"] else ""
-    return f"{_timestamp(written['time'])}  step {written['step']:,}{names}, {written['size'] / 1e6:,.1f} MB"
-
-
-def _failure(failure: dict[str, Any]) -> str:
-    parts = [" ".join(failure["summary"].split())]
-    if reason := failure.get("why_restart"):
-        parts.append(f"every worker restarted, since {reason}")
-    if failure["tier"]:
-        how = "in place" if failure.get("in_place") else f"from {failure['tier']}"
-        parts.append(f"back {how} in {sum(failure['stages'].values()):.2f} s")
-    return f"{_timestamp(failure['time'])}  {'; '.join(parts)}"
-
-
-def _sparkline(points: list[list[Any]]) -> str:
-    values = [value for _, value in points[:: -(-len(points) // 30)] if value is not None]
-    low, high = min(values, default=0), max(values, default=0)
-    return "".join(_BARS[int((value - low) / (high - low or 1) * (len(_BARS) - 1))] for value in values)
-
-
-def _number(value: float | None) -> str:
-    return "not finite" if value is None else f"{value:.4g}"
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(min(seconds, 1e9))))
-
-
-def _timestamp(when: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
+    asyncio.new_event_loop().run_until_complete(serve())
+    return 0

@@ -2,7 +2,9 @@
 
 import logging
 import signal
+import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
@@ -33,6 +35,7 @@ _log = logging.getLogger(__name__)
 
 _CLEANUP_TIMEOUT = 5.0  # for a rank that raised to run its exit handlers
 _SNAPSHOT_TIMEOUT = 1.0  # for the other ranks to finish a snapshot that the failed rank has finished
+_RECENT_STEPS = 9
 _MAX_ERROR, _MAX_TRACEBACK = 2000, 1 << 15  # characters; both are posted to the rendezvous store
 
 
@@ -64,7 +67,17 @@ class Generation:
         self._welcomed: set[Worker] = set()
         self._last_step_at: float | None = None
         self.longest_step = 0.0  # seconds, with whatever the script does between two steps
+        self._recent_steps: deque[float] = deque(maxlen=_RECENT_STEPS)
+        self._restoring = plan.resumed_step is not None and not plan.carry_on
+        self._loop_start: events.LoopStarted | None = None  # held back until the state is restored
         self.workers = workers
+
+    @property
+    def usual_step(self) -> float | None:
+        """How many seconds a step takes: 0 if that is not known yet, and None outside the loops."""
+        if (not self.in_loop or self._restoring) and self.optimizer_steps is None:
+            return None
+        return statistics.median_low(self._recent_steps or [0.0])
 
     @property
     def unfit(self) -> WarmStartDiffers | FoundDamage | None:
@@ -184,7 +197,7 @@ class Generation:
                 self.late_names.update(names)
             case Published(event):
                 self._observe(event)
-                self._emit(event)
+                self._publish(event)
                 if isinstance(event, events.Progressed) and event.step > self._plan.step:
                     self._stepped()
             case Stepped(step, from_zero) if worker is self.workers[0] and not self.uses_perdure:
@@ -193,13 +206,28 @@ class Generation:
                 self.optimizer_steps, self.from_zero = step, from_zero
                 self._emit(events.Progressed(step, 0, step, None, {}))
                 # A single rank may never create a process group, which is where a standby would wait.
-                if self._plan.world_size > 1:
-                    self._stepped()
+                if self._plan.world_size == 1:
+                    self._after_first_step = None
+                self._stepped()
+
+    def _publish(self, event: events.Event) -> None:
+        """A script resumes inside its loop, but the time that its restore takes there is not training."""
+        if self._restoring and isinstance(event, events.LoopStarted):
+            self._loop_start = event
+            return
+        if isinstance(event, events.Resumed | events.Progressed):
+            self._restoring = False
+            if loop_start := self._loop_start:
+                self._loop_start = None
+                self._emit(replace(loop_start, time=event.time))
+        self._emit(event)
 
     def _stepped(self) -> None:
         """Start the standbys after the first step, so that they do not slow the recovery and find set-up's caches."""
         last, self._last_step_at = self._last_step_at, time.monotonic()
-        self.longest_step = max(self.longest_step, self._last_step_at - (last or self._last_step_at))
+        if last:
+            self._recent_steps.append(self._last_step_at - last)
+            self.longest_step = max(self.longest_step, self._recent_steps[-1])
         if self._after_first_step and not self.has_failure:
             _log.debug("the first step is done, so standbys may start")
             self._after_first_step()

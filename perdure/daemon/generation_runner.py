@@ -92,18 +92,20 @@ class GenerationRunner:
         workers, stand_by = self._pool.take(plan, node_rank), partial(self._start_standbys, plan, node_rank)
         replacing = asyncio.create_task(self._replace_the_absent(plan, node_rank))
         generation = Generation(plan, node_rank, workers, requests, stand_by, self._waiter, emit)
-        watchdog = Watchdog(self._limits, plan, workers, activity, emit)
+        watchdog = Watchdog(self._limits, plan, workers, activity, lambda: generation.usual_step, emit)
         try:
             generation.start()
             await self._announce(plan, workers)
             generation.welcome_the_parked()
             await self._watch(generation, watchdog)
             self._plan_events.end_noticed()
+            self._announce_end(generation)
             report = await self._build_report(generation, watchdog)
             report = replace(report, optimizer_steps=generation.optimizer_steps, from_zero=generation.from_zero)
             _log.debug("generation %d ended here at step %s: %s", plan.generation, generation.step, report.outcome)
             if report.outcome != "finished":  # post it now, so that other hosts need not wait for the cleanup
                 self._membership.update(report=report)
+            self._launcher.keep_endings(report.endings)
             if report.hang:
                 _log.debug("waiting up to %g s for every host's report on the hang", _STACKS_TIMEOUT)
                 await self._waiter.until(self._all_have_reported, _STACKS_TIMEOUT)
@@ -130,7 +132,7 @@ class GenerationRunner:
         return self._membership.superseded or self._membership.view.broken
 
     def _called_off(self) -> bool:
-        return bool(self._stop.signal or self._spawner.lost)
+        return bool(self._stop.signal or self._spawner.lost or self._membership.view.rollback)
 
     async def _announce(self, plan: Plan, workers: list[Worker]) -> None:
         spawner = self._spawner
@@ -139,6 +141,17 @@ class GenerationRunner:
         pids, size = [worker.pid or 0 for worker in workers], (len(plan.nodes), plan.world_size)
         started = events.GenerationStarted(plan.generation, pids, spawner.warm, *size, plan.history.restarts)
         self._plan_events.relay(started)
+
+    def _announce_end(self, generation: Generation) -> None:
+        """Say at once that training has ceased. The plan that says why may be long in coming."""
+        view = self._membership.view
+        if self._stop.signal or generation.unfit:  # the workers train on to a boundary, or have not begun
+            return
+        if generation.stopped or view.rollback or view.wants_to_grow or view.has_leaving_nodes:
+            self._plan_events.relay(events.GenerationEnded("change"))
+        else:
+            finished = generation.all_exited and not generation.has_failure
+            self._plan_events.relay(events.GenerationEnded("finish" if finished else "failure"))
 
     def _start_standbys(self, plan: Plan, node_rank: int) -> None:
         if not self._options.policy.in_place:

@@ -8,19 +8,22 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from perdure.daemon import edited_files
+from perdure.daemon import command_server, edited_files
 from perdure.daemon.peers import status, wire
 from perdure.daemon.restart_policy import End
 from perdure.errors import HostError, TransientError, UsageError, ignoring
 from perdure.events import Emit, Notice, printable
-from perdure.monitoring import journal
+from perdure.monitoring import journal, run_files
+from perdure.monitoring.notify import notifier
 from perdure.run.redaction import Redactor
 
 _log = logging.getLogger(__name__)
 
 # Training can go on without a task or thread that starts in one of these modules: it only reports, or serves one
 # connection.
-_DISPENSABLE = {module.__name__ for module in (status, edited_files, journal, wire)}
+_DISPENSABLE = {
+    module.__name__ for module in (status, command_server, edited_files, notifier, run_files, journal, wire)
+}
 _CHECKS, _CHECK_INTERVAL = 10, 0.05
 
 

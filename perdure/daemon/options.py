@@ -28,6 +28,7 @@ from perdure.daemon.rendezvous.settings import Endpoint, Settings
 from perdure.daemon.restart_policy import PATIENCE, Policy
 from perdure.daemon.workers import processes
 from perdure.errors import UsageError, did_you_mean
+from perdure.monitoring import notify
 from perdure.run.launch import Launch
 from perdure.run.redaction import Redactor
 from perdure.state.settings import StateSettings
@@ -42,7 +43,7 @@ _FILES_COMPARED = 8
 _SAME_ON_ALL_HOSTS = (
     *("checkpoint_dir", "checkpoint_every", "snapshot_every", "keep_last", "keep_every", "resume_from"),
     *("weights_only", "max_restarts", "exclude_after", "on_bad_numbers", "compare_every", "inexact_resume"),
-    "recovery",
+    *("recovery", "on_changed_settings"),
 )
 
 
@@ -65,6 +66,7 @@ class Options:
         self.standby: bool = arguments.standby
         # A requeued job gets the same flags again, and would start over at every time limit.
         self.fresh: bool = arguments.fresh and os.environ.get("SLURM_RESTART_COUNT", "0") == "0"
+        self.notify = notify.receivers(arguments.notify or [])
         self.http_host: str = arguments.http_host
         self.http_port: int | None = arguments.http_port
         self.rendezvous = _rendezvous(arguments, self.elastic)

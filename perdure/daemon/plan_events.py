@@ -52,6 +52,8 @@ class PlanEvents:
             self._failed_at = self._failed_at or self._noticed
             # Date the failure by this host's clock, at the moment when this host noticed it.
             self._emit(replace(plan.failure, time=time.time() - time.monotonic() + (self._noticed or time.monotonic())))
+        if plan.rollback and plan.rolls_back:
+            self._emit(events.RolledBack(plan.rollback.target.step, plan.rollback.skip_batches, plan.rollback.summary))
         if plan.remedy:
             self._emit(events.Notice(plan.remedy))
         self._noticed = None

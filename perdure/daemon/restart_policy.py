@@ -141,6 +141,10 @@ class History(Struct, frozen=True):
     def after_restart(self) -> "History":
         return replace(self, restarts=self.restarts + 1)
 
+    def after_rollback(self, step: int) -> "History":
+        """Count progress from `step`. What failed beyond it has no bearing any more."""
+        return History(self.restarts, step=step)
+
     def after_remedy(self) -> "History":
         """Reset the count of failures, because what failed (a host or a batch) will not be tried again."""
         return replace(self, failures_without_progress=0)
@@ -161,6 +165,9 @@ class End(Struct, frozen=True):
 
     outcome: Outcome
     summary: str
+
+
+STOPPED_BY_COMMAND = End("stopped", "stopped by perdure stop")
 
 
 def decide(history: History, failure: Failure, max_restarts: int | None, max_hosts: int = 1) -> End | None:

@@ -17,6 +17,7 @@ class StopRequest:
 
     def __init__(self, shutdown_timeout: int | None) -> None:
         self.signal = 0  # 0 until a signal comes
+        self.by_command = False  # the whole job stops, because of `perdure stop`
         self.impatient = False  # a further signal was SIGINT, so the workers get no more time
         self.grace = _DEFAULT_GRACE if shutdown_timeout is None else shutdown_timeout
         self.grace_in_loop = self.grace if shutdown_timeout is None else self.grace * _WORKERS_SHARE

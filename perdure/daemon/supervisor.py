@@ -7,7 +7,10 @@ import socket
 import time
 from collections.abc import Awaitable, Callable
 
+from msgspec.structs import replace
+
 from perdure import events
+from perdure.daemon.commands import Commands
 from perdure.daemon.edited_files import Edits
 from perdure.daemon.generation_runner import GenerationRunner
 from perdure.daemon.health.admission import Admission
@@ -21,7 +24,7 @@ from perdure.daemon.rendezvous.failures import find_failure
 from perdure.daemon.rendezvous.membership import Membership, TimedOut
 from perdure.daemon.rendezvous.records import Plan, Ready
 from perdure.daemon.rendezvous.run_storage import RunStorage
-from perdure.daemon.restart_policy import End, Failure, signal_name
+from perdure.daemon.restart_policy import STOPPED_BY_COMMAND, End, Failure, signal_name
 from perdure.daemon.snapshots.replication import Replicator
 from perdure.daemon.snapshots.store import SnapshotStore
 from perdure.daemon.stop import StopRequest
@@ -90,6 +93,17 @@ class Supervisor:
             run_dir=run_dir.path,
         )
         self._admission = Admission(options.health_check, options.ranks, options.check_gpus, emit)
+        self.commands = Commands(
+            membership=membership,
+            snapshot_store=self._snapshot_store,
+            checkpoints=storage.checkpoints,
+            pool=self._pool,
+            monitor=monitor,
+            waiter=waiter,
+            run_dir=run_dir.path,
+            stop_the_job=self._stop_the_job,
+        )
+        self.set_excluded = membership.bar
         self._unfit = False  # this host has failed a health check
         self._own_end: End | None = None  # set once this host has to leave, whatever the other hosts do
 
@@ -103,6 +117,7 @@ class Supervisor:
 
     async def run(self) -> events.RunEnded:
         """Take part in the job until it ends or this host leaves, and return how the run ended here."""
+        obeying = asyncio.create_task(self._stop_with_the_others())
         try:
             try:
                 plan = await self._follow_plans()
@@ -114,6 +129,7 @@ class Supervisor:
             _log.debug("the main loop raised %s; saving what this host has", type(error).__name__)
             return await self._conclude_after(self._internal_errors.end_for(error))
         finally:
+            obeying.cancel()
             self._edits.close()
             self._peer_status.close()
             await self._membership.close()
@@ -224,7 +240,9 @@ class Supervisor:
                 since = time.monotonic()
                 return False
             waited = time.monotonic() - since
-            if membership.node_rank is None or (membership.cut_off and waited > self._options.rendezvous.ttl):
+            # A spare may be the only host that knows of `perdure stop`, so it stays for the plan that ends the job.
+            is_needless = membership.node_rank is None and not (self.stop.by_command and membership.plan.nodes)
+            if is_needless or (membership.cut_off and waited > self._options.rendezvous.ttl):
                 return True
             if self._unfit and not self.stop.signal:  # another host may still be running its own checks
                 return False
@@ -249,6 +267,19 @@ class Supervisor:
         _log.debug("this host leaves the job (%s): %s", end.outcome, end.summary)
         self._own_end = self._own_end or end
         self._membership.leave()
+
+    def _stop_the_job(self) -> None:
+        """Stop as SIGTERM would, and have all other hosts do so, spares too."""
+        if not self.stop.by_command:
+            self.stop.by_command = True
+            self._emit(events.StopRequested("perdure stop"))
+            if self._membership.joined:
+                self._membership.update(stops_the_job=True)
+            self._stop_for(STOPPED_BY_COMMAND)
+
+    async def _stop_with_the_others(self) -> None:
+        await self._waiter.until(lambda: self._membership.joined and self._membership.view.is_to_stop, None)
+        self._stop_the_job()
 
     def _stop_for(self, end: End) -> None:
         """Stop as SIGTERM would, but end the run as `end` says."""
@@ -278,7 +309,11 @@ class Supervisor:
             if membership.me.leaving:  # a host that stays as a spare can finish writing in the background
                 await self._finish_writing(plan.origin.id, [])
         membership.update(fetched=True)
-        _log.debug("waiting for the other hosts to fetch what they need from this one")
+        await self._await_the_others()
+
+    async def _await_the_others(self) -> None:
+        membership = self._membership
+        _log.debug("waiting for the other hosts to fetch and write what the plan asks of them")
         await self._wait_until_deadline(
             lambda: membership.view.all_fetched or membership.superseded or membership.cut_off
         )
@@ -287,6 +322,7 @@ class Supervisor:
         """End this host's run as `plan` says. However it ends, the newest snapshot is first written as a checkpoint."""
         membership, end = self._membership, plan.end or self._own_end
         assert end
+        self.stop.by_command |= end == STOPPED_BY_COMMAND
         membership.leave()
         saved = None
         if (origin := plan.origin) and plan.info_of(membership.id):
@@ -294,9 +330,11 @@ class Supervisor:
             if not plan.nodes and (plan.shared or end.outcome != "finished"):
                 names = plan.late_names if plan.leavers[0].id == membership.id else []
                 saved = await self._finish_writing(origin.id, names)
+        elif plan.origin:  # a scheduler may take this spare's exit for the job's end, and kill the hosts that write
+            await self._await_the_others()
         if not plan.nodes:
             self._launcher.remove_set_up_records()
-        return events.RunEnded(*_final_summary(end, plan, saved))
+        return _ended(end, plan, saved)
 
     async def _conclude_alone(self) -> events.RunEnded:
         """End this host's run when no plan came: write what this host can, and report whether that was enough."""
@@ -306,17 +344,17 @@ class Supervisor:
         if membership.node_rank is None:
             return events.RunEnded(end.outcome, end.summary)
         if not membership.plan.running and (origin := membership.plan.origin):
-            return events.RunEnded(*_final_summary(end, membership.plan, await self._finish_writing(origin.id, [])))
+            return _ended(end, membership.plan, await self._finish_writing(origin.id, []))
         if not (newest := self._snapshot_store.save_without_a_plan()):
             return events.RunEnded(end.outcome, end.summary)
         report = membership.me.report
         saved = await self._finish_writing(newest, report.late_names if report else [])
         if end.outcome == "finished" and not saved:
             return events.RunEnded(
-                "gave up", f"the script finished, but its state at step {newest.step:,} is not saved"
+                "gave up", f"the script finished, but its state at step {newest.step:,} is not saved", True
             )
         kept = "is saved" if saved else "is saved only if the other hosts write their parts too"
-        return events.RunEnded(end.outcome, f"{end.summary}; step {newest.step:,} {kept}")
+        return events.RunEnded(end.outcome, f"{end.summary}; step {newest.step:,} {kept}", not saved)
 
     async def _conclude_after(self, end: End) -> events.RunEnded:
         """Save what this host has, now that an exception has ended the main loop."""
@@ -336,7 +374,7 @@ class Supervisor:
         if ended.outcome == "finished" or self._options.run_dir or not (changes := await self._edits.changes()):
             return ended
         advice = f"after the change to {', '.join(changes)}, it needs --run-dir {self._run_dir.path}"
-        return events.RunEnded(ended.outcome, events.printable(f"{ended.summary}; {advice}"))
+        return replace(ended, summary=events.printable(f"{ended.summary}; {advice}"))
 
     async def _finish_writing(self, id: SnapshotId, late_names: list[str]) -> bool:
         """Wait for this host's checkpoint writes, and return whether the checkpoint of `id` was committed in time."""
@@ -352,6 +390,10 @@ class Supervisor:
         await self._waiter.until(lambda: condition() or self.stop.signal != signal_before, self.stop.time_left())
         if self.stop.signal != signal_before:
             await self._waiter.until(condition, self.stop.time_left())
+
+
+def _ended(end: End, plan: Plan, saved: bool | None) -> events.RunEnded:
+    return events.RunEnded(*_final_summary(end, plan, saved), unsaved=saved is False)
 
 
 def _final_summary(end: End, plan: Plan, saved: bool | None) -> tuple[events.Outcome, str]:

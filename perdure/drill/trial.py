@@ -72,7 +72,7 @@ class Trial:
         folder = self.folder
         # These come last, so they beat the user's flags, environment and config file: no real run is touched.
         ours = [f"--run-dir={folder / 'run'}", f"--checkpoint-dir={folder / 'checkpoints'}", "--http-port=0"]
-        ours += ["--standalone", "--nnodes=1", "--nnodes-multiple=1"]
+        ours += ["--standalone", "--nnodes=1", "--nnodes-multiple=1", "--notify="]
         ours += ["--snapshot-every=1", f"--max-restarts={len(self.planted)}", *flags]
         request = msgspec.json.encode(Request(str(folder), self.steps, self.resized, self.in_place)).decode()
         with (folder / "output").open("ab") as output:

@@ -60,6 +60,7 @@ from perdure.ipc.variables import ADDRESS_VARIABLE
 from perdure.monitoring import debug_log
 from perdure.probe import probe
 from perdure.state.format import pretrained
+from perdure.state.format.manifest import checked_name
 from perdure.state.format.shards import is_dtensor
 from perdure.state.restore.flat_view import INTERNAL_PREFIX
 from perdure.state.restore.saved import SavedState, checkpoint_files
@@ -144,7 +145,7 @@ class Job:
             make_kernels_deterministic(self.device)
         inexact.configure(welcome.inexact_resume, link.emit)
         weights = Weights(welcome.start, link.emit) if welcome.start else None
-        self._tracked = tracked = Tracked(group, weights, link.emit, exact)
+        self._tracked = tracked = Tracked(group, weights, link.emit, exact, welcome.apply_settings)
         tracked.standing_by = welcome.standby
         connections, recovery = in_place.connections, None
         if connections and isinstance(link, DaemonLink):
@@ -485,7 +486,7 @@ class Job:
                 ...
                 best.update(scores["accuracy"])
         """
-        best = Best(arguments.checkpoint_name(name), mode, patience, min_delta, self.rank, self._tracked, self._loops)
+        best = Best(checked_name(name), mode, patience, min_delta, self.rank, self._tracked, self._loops)
         self.track(**{f"{name}_score": best})
         return best
 
@@ -549,7 +550,7 @@ class Job:
         Raises:
             UsageError: `name` is invalid.
         """
-        arguments.checkpoint_name(name)
+        checked_name(name)
         if not self._tracked.replaying:
             _log.debug("job.save(%r) at step %d", name, self.step)
             self._boundaries.requested_names.add(name)

@@ -68,6 +68,7 @@ class Welcome(_Message, frozen=True):
     checks: Checks = Checks()
     watched: bool = False  # whether the daemon watches for hangs
     inexact_resume: bool = False
+    apply_settings: bool = False  # --on-changed-settings apply
     saved_rank: int | None = None  # this rank's number in the source, if that may differ from its rank
     absence: Absence = Absence()
     standby: bool = False  # the worker has no place yet, and gets another welcome when it has
@@ -152,6 +153,12 @@ class NameNewest(_Message, frozen=True):
     """`job.save` was called after the last boundary."""
 
     names: list[str]
+
+
+class Save(_Message, frozen=True):
+    """`perdure save`: write a checkpoint at the next boundary that suits a snapshot. One rank is told."""
+
+    name: str | None
 
 
 class Stop(_Message, frozen=True):
@@ -257,6 +264,16 @@ class Heartbeat(_Message, frozen=True):
     on_gpu: bool = False
 
 
+class AskStack(_Message, frozen=True):
+    """Asks a probe for its process's `Stack`."""
+
+
+class Stack(_Message, frozen=True):
+    """The main thread's stack, as `faulthandler` words it."""
+
+    text: str
+
+
 class Stepped(_Message, frozen=True):
     """From a script that does not use perdure, whose optimizer has made so many steps."""
 
@@ -265,10 +282,10 @@ class Stepped(_Message, frozen=True):
 
 
 _FromEngine = Hello | Published | OpenFile | Overwriting | Stored | Copy | NameNewest | Stopped
-_FromProbe = Attached | ProbeState | Heartbeat | Stepped
+_FromProbe = Attached | ProbeState | Heartbeat | Stack | Stepped
 _InPlace = Recoverable | Listening | Parked | Declined
 ToDaemon = _FromEngine | _FromProbe | _InPlace | Crashed | Debugging | WarmStartDiffers | FoundDamage | OpenStepLog
-ToWorker = Welcome | Refused | FileOpened | Backlog | Released | Copied | NonFinite | Stop | Interrupt
+ToWorker = Welcome | Refused | FileOpened | Backlog | Released | Copied | NonFinite | Save | Stop | Interrupt | AskStack
 
 
 def connect_to_daemon() -> Channel[ToWorker]:

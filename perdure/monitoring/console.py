@@ -3,15 +3,18 @@
 The debug log is written through here, so this module logs nothing itself.
 """
 
+import fcntl
 import io
 import os
 import select
 import signal
 import stat
 import sys
+import termios
 import threading
 import time
 from collections import deque
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -20,6 +23,7 @@ STALL = 3.0  # seconds without progress, after which a reader is no longer waite
 READ_SIZE = 1 << 16  # all that a pipe holds, so a read never ends inside a worker's write
 
 _MOST_QUEUED = 4 * BACKLOG
+_SOURCES_AT_ONCE = 16  # so that one turn of reading cannot fill the queue
 _OWN_WRITE_WAIT = 0.1
 _LONGEST_FLUSH = 30.0
 _LEAST_RESERVE, _MOST_RESERVE = 1 << 20, 1 << 30
@@ -58,18 +62,39 @@ class Writer:
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
-        self.for_workers = descriptor  # workers get a terminal directly, for progress bars and debuggers
+        self.for_workers = descriptor  # for the fork server
         self._queue: deque[_Chunk] = deque()
         self._queued = self._dropped = 0
         self._waiting_since = 0.0
         self._changed = threading.Condition()
-        self._pipe: int | None = None
+        self._sources: dict[int, Callable[[bytes], None]] = {}  # what keeps a copy, by the descriptor to read
+        self._readable = select.epoll()
+        self._is_terminal = os.isatty(descriptor)
         self._is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
-        threading.Thread(target=self._write_all, name="perdure-output", daemon=True).start()
-        if not os.isatty(descriptor):
-            self._pipe, self.for_workers = os.pipe()
-            os.set_blocking(self._pipe, False)
-            threading.Thread(target=self._relay, args=[self._pipe], name="perdure-output", daemon=True).start()
+        for work in (self._write_all, self._relay):
+            threading.Thread(target=work, name="perdure-output", daemon=True).start()
+        if not self._is_terminal:
+            self.for_workers = self.open_source(lambda data: None)
+
+    def open_source(self, keep: Callable[[bytes], None]) -> int:
+        """A descriptor whose output comes here, and to `keep` too. It is a terminal if the destination is one."""
+        ours, theirs = os.openpty() if self._is_terminal else os.pipe()
+        os.set_blocking(ours, False)
+        if self._is_terminal:
+            modes = termios.tcgetattr(theirs)
+            modes[1] &= ~termios.OPOST  # the real terminal turns "\n" into "\r\n"
+            termios.tcsetattr(theirs, termios.TCSANOW, modes)
+            self._copy_size(ours)
+        with self._changed:
+            self._sources[ours] = keep
+            self._readable.register(ours, select.EPOLLIN)
+        return theirs
+
+    def catch_up(self) -> None:
+        """Take in what the workers have written so far."""
+        with self._changed:
+            if self._queued < 2 * BACKLOG:  # else each call pulls in more than a slow reader takes, and some is lost
+                self._read_sources()
 
     def write_own(self, data: bytes) -> None:
         """Queue the daemon's own output.
@@ -78,8 +103,7 @@ class Writer:
         """
         with self._changed:
             idle = not self._queue
-            if self._queued < 2 * BACKLOG:  # else each line pulls in more than a slow reader takes, and some is lost
-                self._read_pipe()  # what the workers wrote before comes first
+            self.catch_up()  # what the workers wrote before comes first
             self._enqueue(data, own=True)
             if idle:
                 self._changed.wait_for(lambda: not self._queue, _OWN_WRITE_WAIT)
@@ -92,20 +116,32 @@ class Writer:
 
     def flush(self) -> None:
         with self._changed:
-            self._read_pipe()
+            self._read_sources()
             self._wait_until_below(1, time.monotonic() + _LONGEST_FLUSH)
 
-    def _relay(self, pipe: int) -> None:
+    def _relay(self) -> None:
         while True:
-            _wait_for(pipe, select.POLLIN)
+            _wait_for(self._readable.fileno(), select.POLLIN)
             with self._changed:
                 self._wait_until_below(BACKLOG)
-                self._read_pipe()
+                self._read_sources(_SOURCES_AT_ONCE)
 
-    def _read_pipe(self) -> None:
-        if self._pipe is not None:
-            with suppress(BlockingIOError):
-                self._enqueue(os.read(self._pipe, READ_SIZE), own=False)
+    def _read_sources(self, most: int = -1) -> None:
+        for source, _ in self._readable.poll(0, most):
+            data, ended = _read_available(source)
+            if data:
+                self._sources[source](data)
+                self._enqueue(data, own=False)
+            if ended:
+                self._readable.unregister(source)
+                del self._sources[source]
+                os.close(source)
+            elif self._is_terminal:
+                self._copy_size(source)
+
+    def _copy_size(self, terminal: int) -> None:
+        with suppress(OSError):  # the real one has hung up
+            fcntl.ioctl(terminal, termios.TIOCSWINSZ, fcntl.ioctl(self.descriptor, termios.TIOCGWINSZ, bytes(8)))
 
     def _wait_until_below(self, size: int, deadline: float = float("inf")) -> None:
         while self._queued >= size and (left := min(self._waiting_since + STALL, deadline) - time.monotonic()) > 0:
@@ -200,8 +236,42 @@ def flush() -> None:
 
 
 def for_workers(number: int) -> int | None:
-    """What a worker is given as that stream, or None for this process's own."""
+    """What the fork server is given as that stream, or None for this process's own."""
     return writers[number].for_workers if writers else None
+
+
+def open_for_a_worker(numbers: Collection[int], keep: Callable[[bytes], None]) -> dict[int, int]:
+    """A descriptor for each of these streams of one worker, which the caller closes. `keep` gets a copy of both.
+
+    Streams with one destination share a pipe or a terminal, which keeps their order.
+    """
+    opened: dict[Writer, int] = {}
+    descriptors = {}
+    for number in writers.keys() & numbers:
+        with suppress(OSError):  # there are no pseudo-terminals, so the worker inherits the real one
+            writer = writers[number]
+            descriptors[number] = opened[writer] = (
+                os.dup(opened[writer]) if writer in opened else writer.open_source(keep)
+            )
+    return descriptors
+
+
+def catch_up() -> None:
+    for writer in set(writers.values()):
+        writer.catch_up()
+
+
+def _read_available(source: int) -> tuple[bytes, bool]:
+    """What there is to read, and whether all writers have closed their end. A terminal gives little at a time."""
+    data = b""
+    try:
+        while len(data) < READ_SIZE:
+            if not (block := os.read(source, READ_SIZE)):
+                return data, True
+            data += block
+    except OSError as error:
+        return data, not isinstance(error, BlockingIOError)
+    return data, False
 
 
 def _never_block(number: int) -> None:

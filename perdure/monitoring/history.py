@@ -1,17 +1,15 @@
-"""A run's timeline, curves, failures and checkpoints, built from the event stream and bounded in size."""
+"""A run's timeline, failures and changes, built from the event stream and bounded in size."""
 
-from bisect import bisect_right
 from typing import Literal
 
 from msgspec import Struct, field
 
 from perdure import events
 from perdure.monitoring.clock import Activity, Clock
-from perdure.monitoring.progress import MAX_NAME
 
 RecoveryStage = Literal["regrouping", "fetching", "setup", "restoring"]
 
-_SPANS, _FAILURES, _CHECKPOINTS, _CURVES, _POINTS, _TRACEBACK = 600, 50, 12, 16, 300, 8000
+_SPANS, _FAILURES, _WRITES, _TRACEBACK = 600, 50, 12, 8000
 _ENDS_STAGE: dict[type, RecoveryStage] = {
     events.Restarting: "regrouping",
     events.GenerationStarted: "fetching",
@@ -27,6 +25,7 @@ class Failure(Struct):
     cause: events.Cause
     summary: str
     traceback: str
+    generation: int | None = None
     steps_redone: int | None = None
     stages: dict[RecoveryStage, float] = {}  # of the recovery, in seconds
     tier: events.Tier | None = None  # once it has recovered
@@ -35,72 +34,51 @@ class Failure(Struct):
     why_restart: str | None = None  # why they did not, under `--recovery in-place`
 
 
-class Curve(Struct):
-    """A logged value by step.
-
-    When full it drops every other point and halves its sampling rate. The last point is always the newest.
-    """
-
-    points: list[tuple[int, float]] = []
-    stride: int = 1
-
-    def add(self, step: int, value: float) -> None:
-        self.cut_after(step - 1)
-        if len(self.points) > 1 and self.points[-1][0] - self.points[-2][0] < self.stride:
-            self.points.pop()
-        self.points.append((step, value))
-        if len(self.points) > _POINTS:
-            self.points = self.points[::2]
-            self.stride = max(self.stride, (step - self.points[0][0]) // len(self.points))
-
-    def cut_after(self, step: int) -> None:
-        if self.points and self.points[-1][0] > step:
-            del self.points[bisect_right(self.points, step, key=lambda point: point[0]) :]
-
-
 class RunHistory(Struct):
     """Call it with each event. Hosts send it to each other, so that it outlives any one of them."""
 
     clock: Clock = field(default_factory=Clock)
-    timeline: list[tuple[float, Activity]] = []  # when each span began
+    timeline: list[tuple[float, Activity | Literal["stalled"]]] = []  # when each span began
     failures: list[Failure] = []
     divergences: list[events.ResumeDiverged] = []
-    checkpoints: list[events.CheckpointWritten] = []
-    curves: dict[str, Curve] = {}
+    changes: list[events.RolledBack | events.SettingsChanged] = []
+    restarts: int = 0  # over all launches
+    write_seconds: dict[str, float] = {}  # of the last checkpoints, by path
     recovering: bool = False  # whether the newest failure's recovery is still under way
     uses_perdure: bool = True
 
     def __call__(self, event: events.Event) -> None:
-        if isinstance(event, events.Launched):  # nothing more is known of the last launch, however it ended
-            self.clock.activity, self.recovering = "down", False
+        if isinstance(event, events.Launched):
+            self.clock.end_launch()
+            self.recovering = False
             self._note_activity()
         self.clock(event)
         self._note_activity()
         match event:
-            case events.Progressed():
-                for name, value in event.values.items():
-                    if name[:MAX_NAME] in self.curves or len(self.curves) < _CURVES:
-                        self.curves.setdefault(name[:MAX_NAME], Curve()).add(event.step, value)
             case events.LoopStarted():
                 self.uses_perdure = event.uses_perdure
             case events.CheckpointWritten():
-                self.checkpoints = [*(old for old in self.checkpoints if old.path != event.path), event][-_CHECKPOINTS:]
+                self.write_seconds = dict([*self.write_seconds.items(), (event.path, event.seconds)][-_WRITES:])
             case events.WorkerFailed():
                 facts = event.time, event.rank, event.host, event.cause, event.summary, event.traceback[-_TRACEBACK:]
-                self.failures, self.recovering = [*self.failures, Failure(*facts)][-_FAILURES:], True
+                self.failures, self.recovering = [*self.failures, Failure(*facts, event.generation)][-_FAILURES:], True
             case events.ResumeDiverged():
                 self.divergences = [*self.divergences, event][-_FAILURES:]
-            case events.Resumed() | events.Restarting():
-                for curve in self.curves.values():
-                    curve.cut_after(event.step)
+            case events.RolledBack() | events.SettingsChanged():
+                self.changes = [*self.changes, event][-_FAILURES:]
+            case events.Restarting():
+                self.restarts += 1
         if self.recovering:
             self._follow_recovery(self.failures[-1], event)
 
     def _note_activity(self) -> None:
         clock = self.clock
-        if clock.time and (not self.timeline or self.timeline[-1][1] != clock.activity):
+        since, before = self.timeline[-1] if self.timeline else (0.0, None)
+        if clock.stalled_since is not None:
+            self.timeline += [(max(since, clock.stalled_since), "stalled")] if before != "stalled" else []
+        elif clock.time and before != clock.activity:
             self.timeline.append((clock.time, clock.activity))
-            del self.timeline[:-_SPANS]
+        del self.timeline[:-_SPANS]
 
     def _follow_recovery(self, failure: Failure, event: events.Event) -> None:
         if stage := _ENDS_STAGE.get(type(event)):

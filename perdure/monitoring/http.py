@@ -3,9 +3,11 @@
 import asyncio
 import errno
 import logging
+import re
 import socket
 import time
-from typing import Any
+from contextlib import suppress
+from typing import Any, Protocol
 
 import msgspec
 from aiohttp import web
@@ -14,6 +16,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from perdure.errors import UsageError, ignoring
 from perdure.ipc.variables import DEFAULT_PORT
 from perdure.monitoring import page
+from perdure.monitoring.curves import Points
 from perdure.monitoring.monitor import Monitor
 
 _log = logging.getLogger(__name__)
@@ -22,6 +25,15 @@ _MAX_CONNECTIONS, _CONNECTION_LIFE = 64, 10.0
 _MAX_HEADERS = 100
 _SHARE_OF_THE_LOOP = 0.1
 _SHORTEST_REST, _LONGEST_REST = 0.005, 0.5
+_PAGE_INTERVAL = 1.0  # seconds between a page's updates
+
+
+class Run(Protocol):
+    """What the page shows: a daemon's `Monitor`, or a run directory under `perdure status --web`."""
+
+    async def status(self) -> dict[str, Any]: ...
+
+    async def curves(self, steps: range | None) -> Points: ...
 
 
 def listen(host: str, port: int | None) -> socket.socket:
@@ -51,9 +63,11 @@ class Server:
     lock out a liveness probe.
     """
 
-    def __init__(self, listener: socket.socket, monitor: Monitor) -> None:
+    def __init__(self, listener: socket.socket, run: Run) -> None:
         self._listener = listener
-        self._monitor = monitor
+        self._run = run
+        self._ended = asyncio.Event()
+        self._watched_until = 0.0
         self._open: dict[asyncio.BaseTransport, asyncio.TimerHandle] = {}
         self._busy = 0.0  # seconds spent answering since the last pause
         quiet = logging.Logger("perdure.http")  # a bad request does not belong in the job's log
@@ -62,6 +76,12 @@ class Server:
             self._answer, logger=quiet, access_log=None, lingering_time=0, max_headers=_MAX_HEADERS
         )
         self._accepting = asyncio.create_task(self._accept())
+
+    async def tell_the_end(self) -> None:
+        """If a page is open, stay until it has fetched the last status and the last curves."""
+        self._ended.set()
+        if time.monotonic() < self._watched_until:
+            await asyncio.sleep(_PAGE_INTERVAL)
 
     def close(self) -> None:
         self._accepting.cancel()
@@ -93,32 +113,47 @@ class Server:
         elif request.body_exists:
             response = web.Response(status=413, text="a request has no body here\n")
         else:
-            status = await self._monitor.status() if request.path == "/status" else None
+            document = await self._read(request)
             began = time.perf_counter()
-            response = _json(status) if status else self._route(request.path)
+            response = self._route(request.path) if document is None else _json(document)
             self._busy += time.perf_counter() - began
         response.headers.update({"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"})
         response.force_close()
         return response
 
+    async def _read(self, request: web.BaseRequest) -> object:
+        """The JSON of a route that has to wait for files or peers. None for any other request."""
+        if request.path == "/curves":
+            steps = re.fullmatch(r"(?:from=(\d{1,18})&to=(\d{1,18}))?", request.query_string)
+            return steps and await self._run.curves(range(int(steps[1]), int(steps[2]) + 1) if steps[0] else None)
+        if request.path != "/status":
+            return None
+        if "wait" in request.query:  # the pause is made here, since a browser slows the timers of a hidden page
+            self._watched_until = time.monotonic() + _CONNECTION_LIFE / 2
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._ended.wait(), _PAGE_INTERVAL)
+        return await self._run.status()
+
     def _route(self, path: str) -> web.Response:
-        monitor = self._monitor
+        monitor = self._run
         match path:
             case "/":
                 headers = {"Content-Security-Policy": page.POLICY}
                 return web.Response(text=page.TEXT, content_type="text/html", headers=headers)
+            case "/curves":
+                return web.Response(status=400, text="/curves takes no query, or from=STEP&to=STEP\n")
             case "/healthz":
                 return web.Response(text="ok\n")
-            case "/readyz":
+            case "/readyz" if isinstance(monitor, Monitor):
                 state = monitor.progress.state
                 return web.Response(text=f"{state}\n", status=200 if state in ("running", "training") else 503)
-            case "/metrics":
+            case "/metrics" if isinstance(monitor, Monitor):
                 monitor.metrics.catch_up()
                 text = generate_latest(monitor.metrics.registry)
                 return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
-            case "/progress":
+            case "/progress" if isinstance(monitor, Monitor):
                 return _json(monitor.progress.report())
-            case "/events":
+            case "/events" if isinstance(monitor, Monitor):
                 return _json(list(monitor.journal.recent))
         return web.Response(status=404, text="there is no such route\n")
 

@@ -34,6 +34,8 @@ FREQUENT = (
     events.StepTimes,
 )
 _THINNED = (*FREQUENT, events.PhaseChanged, events.CheckpointWritten, events.CheckpointFailed)
+# Before these, the events that sampling has held back are written, to say how far the run had come.
+_INTERRUPTIONS = events.WorkerFailed | events.GenerationEnded | events.StallChanged | events.LoopEnded | events.RunEnded
 _CONTEXT = (
     events.RunStarted,
     events.Seated,
@@ -64,11 +66,11 @@ class Journal:
         if kind in FREQUENT and event.time - self._last_kept.get(kind, 0) < _SAMPLE_INTERVAL:
             self._passed_over[kind] = event
             return
-        if isinstance(event, events.WorkerFailed | events.LoopEnded | events.RunEnded):  # say how far the run had come
+        if isinstance(event, _INTERRUPTIONS):
             for earlier in sorted(self._passed_over.values(), key=lambda earlier: earlier.time):
                 self._keep(earlier)
             self._passed_over.clear()
-        if isinstance(event, events.GenerationStarted):  # and where it went on
+        if isinstance(event, events.GenerationStarted | events.StallChanged):  # and then where it went on
             self._last_kept.pop(events.Progressed, None)
         self._keep(event)
 
@@ -132,7 +134,7 @@ def _thinned(past: list[events.Event]) -> list[bytes]:
                 passed_over[kind] = event
                 continue
             last_kept[kind] = event.time
-        elif isinstance(event, events.WorkerFailed | events.LoopEnded | events.RunEnded):
+        elif isinstance(event, _INTERRUPTIONS):
             kept += passed_over.values()
             passed_over.clear()
         kept.append(event)

@@ -1,5 +1,6 @@
 """The line that the daemon prints for each kind of event."""
 
+import shlex
 from collections import deque
 from collections.abc import Callable
 
@@ -17,6 +18,7 @@ class LogLines:
     """Prints events. A notice, traceback or loop start that every generation repeats is printed only once."""
 
     def __init__(self, write_line: Callable[[str], None]) -> None:
+        self._run_dir = "RUN"
         self._write_line = write_line
         self._said: deque[int] = deque(maxlen=1000)
         self._has_state: bool | None = None  # whether perdure holds any of the script's state; None until workers start
@@ -29,6 +31,15 @@ class LogLines:
         text = (self._has_state is False and self._sentence_without_state(event)) or sentence(event)
         if text and (not isinstance(event, events.Notice | events.LoopStarted) or self._is_new(text)):
             self._write_line(f"perdure: {text}")
+        match event:
+            case events.RunStarted():
+                self._run_dir = shlex.quote(event.run_dir)
+            case events.WorkerFailed(rank, generation=int(generation)) if event.cause not in ("refusal", "debugger"):
+                self._write_line(f"perdure: to see its output: {logs_command(self._run_dir, rank, generation)}")
+            case events.StallChanged(True, seconds) if seconds >= 1 and self._is_new("a stall"):
+                self._write_line(
+                    f"perdure: no progress for {seconds:.0f} s; to see where: perdure stacks {self._run_dir}"
+                )
 
     def _note_state(self, event: events.Event) -> None:
         match event:
@@ -91,7 +102,7 @@ def sentence(event: events.Event) -> str | None:
             return f"training goes on without {some_ranks(ranks)}, whose micro-batches the others compute"
         case events.FellBack(reason):
             return f"every worker restarts, since {reason}"
-        case events.ResumeDiverged():
+        case events.ResumeDiverged() | events.RolledBack() | events.SettingsChanged():
             return event.summary
         case events.Restarting(step=0, in_place=False):
             return "restarting from the beginning"
@@ -109,6 +120,10 @@ def sentence(event: events.Event) -> str | None:
         case events.RunEnded(_, text) | events.Notice(text) | events.Waiting(text):
             return text
     return None
+
+
+def logs_command(run_dir: str, rank: int, generation: int) -> str:
+    return f"perdure logs {run_dir} --rank={rank} --generation={generation}"
 
 
 def some_hosts(names: list[str]) -> str:

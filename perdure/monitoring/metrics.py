@@ -16,9 +16,7 @@ from prometheus_client.registry import Collector
 from perdure import events
 from perdure.monitoring.clock import Activity, Clock, Waste
 from perdure.monitoring.history import RecoveryStage, RunHistory
-from perdure.monitoring.progress import Progress
-
-STATES = ("starting", "waiting", "running", "training", "recovering", "stopping", *get_args(events.Outcome))
+from perdure.monitoring.progress import STATES, Progress
 
 _SECONDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 _MAX_PHASES = 20
@@ -102,6 +100,7 @@ class Metrics(Collector):
         """Bring the time counters up to now. Call this before a scrape, and before the leader changes."""
         clock, now = self._clock, time.time()
         clock.advance(now)
+        self._history.clock.advance(now)
         self._count_phase(now)
         if not self._progress.leads and not self._progress.seats:  # the first wait is for the first leader to count
             return

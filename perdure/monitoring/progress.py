@@ -1,11 +1,17 @@
 """The state of the run now: a fold over the event stream."""
 
+import time
 from collections import deque
-from typing import Any
+from typing import Any, get_args
 
 from perdure import events
 
 MAX_VALUES, MAX_NAME = 100, 200  # each becomes a time series
+
+STATES = (
+    *("starting", "waiting", "running", "training", "stalled", "recovering", "regrouping", "stopping"),
+    *get_args(events.Outcome),
+)
 
 _RATE_WINDOW = 60  # samples, a second or more apart
 
@@ -47,11 +53,14 @@ class Progress:
         self._samples: deque[tuple[float, int]] = deque(maxlen=_RATE_WINDOW)
         self._latest = 0.0, 0
         self._host = ""
+        self._stepped_at: float | None = None  # or when the loop began
+        self._resuming: str | None = None  # the state that lasts until the workers have restored theirs
 
     def __call__(self, event: events.Event) -> None:
         match event:
             case events.Launched():  # in the run's journal, which may hold earlier launches
-                self.recoveries_in_place, self.absent_ranks = 0, []
+                self.state, self.summary, self._stepped_at, self._resuming = "starting", None, None, None
+                self.restarts, self.recoveries_in_place, self.absent_ranks = 0, 0, []
             case events.RunStarted():
                 self.run_id, self.world_size = event.run_id, event.world_size
                 self.summary = None
@@ -62,11 +71,17 @@ class Progress:
             case events.SparesChanged():
                 self.spares, self.hosts_awaited = event.spares, event.hosts_awaited
             case events.GenerationStarted():
-                self._enter("running")
+                self._enter(self._resuming if self._resuming and self._stepped_at else "running")
                 self.summary = None
                 self.generation, self.restarts = event.generation, event.restarts
                 self.hosts, self.world_size = event.hosts, event.world_size
                 self.phase, self.step_seconds, self.stragglers = None, {}, []
+            case events.GenerationEnded(cause):
+                self._resuming = {"failure": "recovering", "change": "regrouping"}.get(cause)
+                self._enter(self._resuming or "running")
+                self.phase = None
+            case events.StallChanged(stalled) if self.state in ("training", "stalled"):
+                self.state = "stalled" if stalled else "training"
             case events.Waiting():
                 self._enter("waiting")
                 self.summary = event.reason
@@ -79,9 +94,10 @@ class Progress:
                 self._enter("training")
                 self.uses_perdure = event.uses_perdure
                 self._samples.clear()
+                self._stepped_at, self._resuming = event.time, None
             case events.Progressed():
                 self._advance(event)
-            case events.LoopEnded():
+            case events.LoopEnded() if self.state in ("training", "stalled"):
                 self._enter("running")
             case events.PhaseChanged():
                 self.phase = event.phase
@@ -99,17 +115,22 @@ class Progress:
                 self.storage_up = isinstance(event, events.StorageRecovered)
             case events.WorkerFailed():
                 self._enter("recovering")
-                self.last_failure = event.summary
+                self.last_failure, self._resuming, self.summary = event.summary, "recovering", None
             case events.Restarting():
                 self.restarts, self.step = event.restarts, event.step
-            case events.Resumed(in_place=True, recovery_seconds=float()):
-                self.recoveries_in_place += 1
+            case events.Resumed():
+                self.recoveries_in_place += event.in_place and event.recovery_seconds is not None
+                if self.state == self._resuming:
+                    self.state = "running"
+            case events.RolledBack(step):
+                self.step = self.checkpoint_step = step
+                self.snapshot_step, self.copied_step, self.values = None, None, {}
+            case events.RunEnded(outcome, summary):
+                self.state, self.summary, self.absent_ranks, self.phase = outcome, summary, [], None
             case events.AbsentChanged():
                 self.absent_ranks = event.ranks
             case events.StopRequested():
                 self.state = "stopping"
-            case events.RunEnded():
-                self.state, self.summary, self.absent_ranks = event.outcome, event.summary, []
 
     @property
     def takes_part(self) -> bool:
@@ -118,9 +139,14 @@ class Progress:
         return self.seated and not any(set(ranks) <= set(self.absent_ranks) for ranks in own)
 
     @property
+    def is_deputy(self) -> bool:
+        """Whether this host would lead if the leader were lost."""
+        return self._host in sorted(seat.id for seat in self.seats)[1:2]
+
+    @property
     def steps_per_second(self) -> float | None:
-        """Over the last minute or so, validation and other pauses included."""
-        if not self._samples or self._latest <= self._samples[0]:
+        """Over the last minute or so, validation and other pauses included. None unless the job is training."""
+        if self.state != "training" or not self._samples or self._latest <= self._samples[0]:
             return None
         (then, step_then), (now, step_now) = self._samples[0], self._latest
         return (step_now - step_then) / (now - then) if now > then else None
@@ -128,12 +154,18 @@ class Progress:
     @property
     def eta_seconds(self) -> float | None:
         rate = self.steps_per_second
-        if not rate or self.total_steps is None or self.state != "training":
+        if not rate or self.total_steps is None:
             return None
         return max(0, self.total_steps - self.step) / rate
 
-    def report(self) -> dict[str, Any]:
+    def describe(self) -> str:
+        """The state and the reason for it, as the end of a sentence."""
+        return self.state + (f" ({summary})" if (summary := self.report()["summary"]) else "")
+
+    def report(self, now: float | None = None) -> dict[str, Any]:
         fields = {name: value for name, value in vars(self).items() if not name.startswith("_") and name != "seats"}
+        if self.state == "stalled" and self._stepped_at:
+            fields["summary"] = f"no step for {(now or time.time()) - self._stepped_at:,.0f} s"
         return fields | {"steps_per_second": self.steps_per_second, "eta_seconds": self.eta_seconds}
 
     def _enter(self, state: str) -> None:
@@ -151,7 +183,9 @@ class Progress:
 
     def _advance(self, event: events.Progressed) -> None:
         self.step, self.epoch, self.step_in_epoch = event.step, event.epoch, event.step_in_epoch
-        self.total_steps = event.total_steps
+        self.total_steps, self._stepped_at = event.total_steps, event.time
+        if self.state == "stalled":
+            self.state = "training"
         for name, value in event.values.items():
             if name[:MAX_NAME] in self.values or len(self.values) < MAX_VALUES:
                 self.values[name[:MAX_NAME]] = value

@@ -11,8 +11,10 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from types import FrameType
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from perdure import memfd, torch_private
 from perdure.errors import ignoring
+from perdure.events import printable
 from perdure.ipc import crash_report
 from perdure.ipc.channel import Channel
 from perdure.ipc.messages import (
@@ -29,6 +32,7 @@ from perdure.ipc.messages import (
     Heartbeat,
     Phase,
     ProbeState,
+    Stack,
     Stepped,
     ToDaemon,
     ToWorker,
@@ -142,6 +146,8 @@ class Probe:
             if not (frame := sys._current_frames().get(main.ident or 0)):
                 continue
             sample, steps, now = sampler.sample(frame), self._steps, time.monotonic()
+            if now - last_heartbeat >= HEARTBEAT_INTERVAL:
+                self._answer_for_the_stack(frame)
             del frame
             timed = self._in_step and not self._phases
             if timed and steps:
@@ -155,6 +161,12 @@ class Probe:
                 on_gpu = torch.cuda.is_initialized()
                 self._send(Heartbeat(moved, advanced, collectives, breakdown.take_window(), self.load, on_gpu))
                 last_heartbeat, steps_sent, advanced = now, steps, False
+
+    def _answer_for_the_stack(self, frame: FrameType) -> None:
+        with suppress(OSError):  # as in `_send`
+            if self._channel and self._channel.drain():
+                places = ((it.f_code.co_filename, line, it.f_code.co_name) for it, line in traceback.walk_stack(frame))
+                self._send(Stack(printable("".join('  File "{}", line {} in {}\n'.format(*it) for it in places))))
 
     def _optimizer_stepped(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         """With several optimizers, a new step begins when one of them comes round again."""

@@ -1,1 +1,1 @@
-"""The run directory, its lock and its record of launches."""
+"""The run directory, its lock, its record of launches, and the files in it that several packages use."""

@@ -50,6 +50,10 @@ class Record(Struct, frozen=True):
     started: bool | None = None
     path: str | None = None  # the run directory at its last launch; a copy of the directory finds its original by it
 
+    def checkpoints_of(self, run_dir: Path) -> str:
+        """The path or URL of the checkpoint folder."""
+        return self.checkpoint_dir or str(run_dir.absolute() / "checkpoints")
+
 
 def read_record(run_dir: Path) -> Record | None:
     """Read `run.json`. Returns None if there is none, and raises UsageError if it cannot be read."""
@@ -117,7 +121,7 @@ class RunDir:
 
     @property
     def checkpoints(self) -> str:
-        return self.checkpoint_dir or str(self.path / "checkpoints")
+        return self._record.checkpoints_of(self.path)
 
     def remember_launch(self) -> None:
         """Write `run.json`. Call it once the launch is known to fit the run: a refused launch must change nothing."""
@@ -171,7 +175,7 @@ class RunDir:
             self.remember_launch()
         else:
             if self.checkpoint_dir != stored.checkpoint_dir:
-                self.earlier_checkpoints = stored.checkpoint_dir or str(self.path / "checkpoints")
+                self.earlier_checkpoints = stored.checkpoints_of(self.path)
             continuing = launch.continuing(stored.launch)
             self._record = replace(stored, launch=continuing, checkpoint_dir=self.checkpoint_dir, path=path)
 
@@ -196,6 +200,7 @@ class RunDir:
         if Path.cwd().is_relative_to(self.path.resolve()):  # the script and its data live here too
             ours: tuple[str, ...] = ("run.json", "checkpoints", "events.jsonl", "events", "logs", "launches")
             ours += ("metrics.jsonl", "tensorboard", "wandb", "stacks", ".claims")
+            ours += ("daemons", "excluded", "rollbacks")
             old = [entry for entry in old if entry.name in ours]
         aside.mkdir(parents=True)
         for entry in old:

@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import socket
+import struct
 import time
 from pathlib import Path
 
@@ -16,6 +17,22 @@ _log = logging.getLogger(__name__)
 # The second is shared by all processes of the job for as long as they run.
 _OPENING_BYTE, _IN_USE_BYTE = 0, 1
 _OPENING_TIMEOUT = 60.0
+_FLOCK = struct.Struct("hhqqi4x")  # the kernel's `struct flock`
+_WHOLE_FILE = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+
+
+def hold(descriptor: int) -> None:
+    """Lock a file until `descriptor` is closed. This process may open and close it elsewhere, and keeps the lock."""
+    fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _WHOLE_FILE)
+
+
+def is_locked(path: Path) -> bool:
+    """Whether any process has a lock on the file. Asking would release a `JobLock` of the caller's own."""
+    try:
+        with path.open("rb") as file:
+            return bool(_FLOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, _WHOLE_FILE))[0] != fcntl.F_UNLCK)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
 
 def how_to_fork(source: object) -> str:

@@ -10,7 +10,9 @@ _SHORTEST = 6  # masking anything shorter would garble the text around it
 _LONGEST_NAME = 16  # the longest match of `_SECRET_NAME`; searching further back would take quadratic time
 # Names such as pad_token and max_token belong to a tokenizer, and hold no secret.
 _OF_A_TOKENIZER = "".join(f"(?<!{kind}.)" for kind in ("pad", "bos", "eos", "unk", "sep", "cls", "mask", "max", "new"))
-_SECRET_NAME = re.compile(rf"(secret|passw(or)?d|{_OF_A_TOKENIZER}token|(api|access|secret|private).?key)\Z", re.I)
+_SECRET_NAME = re.compile(
+    rf"(secret|passw(or)?d|{_OF_A_TOKENIZER}token|(api|access|secret|private).?key|notify)\Z", re.I
+)
 # In a URL, a password may hold any character, but digits up to a slash are a port. A long user name alone is a token.
 _PASSWORD_IN_A_URL = re.compile(r"(?<=://)([^/\s:@]{0,256}):(?!\d+/)\S{1,256}@")
 _TOKEN_IN_A_URL = re.compile(r"(?<=://)[^/\s:@]{20,256}@")

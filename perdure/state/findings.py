@@ -15,7 +15,11 @@ class Checks(Struct, frozen=True):
     on_bad_numbers: OnBadNumbers = "stop"
     compare_every: int | None = None  # steps; None for as often as is cheap, and 0 for never
     strict_until: int = -1  # up to this step, run every check after every step, whatever that costs
-    skipped: list[int] = []  # the steps whose batches are skipped
+    skipped: list[int] = []  # the steps whose batches are skipped for a NaN or Inf
+    skipped_ranges: list[tuple[int, int]] = []  # and by `perdure rollback --skip-batches`, as start and stop
+
+    def skips(self, step: int) -> bool:
+        return step in self.skipped or any(start <= step < stop for start, stop in self.skipped_ranges)
 
 
 class Finding(Struct, frozen=True):

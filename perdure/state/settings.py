@@ -13,6 +13,13 @@ from perdure.state.checkpoints.folders import open_folder
 from perdure.state.findings import Checks, parse_compare_every, parse_on_bad_numbers
 from perdure.state.snapshots.records import Start
 
+
+def parse_on_changed_settings(text: str) -> str:
+    if text.lower() not in ("keep", "apply"):
+        raise ValueError(f"{text!r} is not keep or apply")
+    return text.lower()
+
+
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "snapshot_every": cadence.parse_snapshot_every,
     "snapshot_memory": cadence.parse_snapshot_memory,
@@ -24,6 +31,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "weights_only": cadence.parse_switch,
     "allow_pickle": cadence.parse_switch,
     "inexact_resume": cadence.parse_switch,
+    "on_changed_settings": parse_on_changed_settings,
     "on_bad_numbers": parse_on_bad_numbers,
     "compare_every": parse_compare_every,
 }
@@ -39,6 +47,7 @@ class StateSettings:
         self.checkpoint_dir = str(open_folder(given.checkpoint_dir)) if given.checkpoint_dir else None
         self.checks = Checks(given.on_bad_numbers or Checks().on_bad_numbers, given.compare_every)
         self.inexact_resume = bool(given.inexact_resume)
+        self.apply_settings = given.on_changed_settings == "apply"
         self.notices: list[str] = []
         self.start = None
         if given.resume_from:

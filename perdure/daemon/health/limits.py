@@ -8,7 +8,9 @@ from perdure.errors import UsageError
 
 HANG_TIMEOUT = 300.0
 STEP_FACTOR = 10
+FIRST_STEP_STALL = 30.0
 
+_SHORTEST_STALL, _STALL_FACTOR = 10.0, 5
 _STARTUP_FACTOR, _SHORTEST_STARTUP = 12, 120.0
 
 
@@ -19,6 +21,10 @@ class Limits(Struct, frozen=True):
     step: float
     startup: float
     slowness: float | None  # how long a rank may stay slow before its host asks a spare to replace it
+
+    def stall(self, usual_step: float) -> float:
+        """How long the job may make no progress before its state says so."""
+        return max(min(_SHORTEST_STALL, self.hang / 2 or _SHORTEST_STALL), _STALL_FACTOR * usual_step)
 
     @classmethod
     def of(cls, hang: float, step: float | None, startup: float | None, slowness: float | None) -> Self:

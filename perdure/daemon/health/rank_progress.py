@@ -21,8 +21,10 @@ _LOOK_AFTER = 0.05  # of the hang timeout
 class ProbedProcess:
     """One of a rank's processes that has imported torch, and so runs a probe."""
 
-    def __init__(self, pid: int, stacks: int) -> None:
+    def __init__(self, pid: int, stacks: int, ask_for_stack: Callable[[], None]) -> None:
         self.pid = pid
+        self.ask_for_stack = ask_for_stack
+        self.stack: str | None = None  # the answer to that
         self.stacks = Descriptor(stacks)  # the file to which it and its forked children write their stacks
         self.standing = ProbeState()
         self.collectives: dict[str, int] = {}
@@ -55,6 +57,10 @@ class RankProgress:
     @property
     def starting(self) -> bool:
         return not self._has_stepped
+
+    @property
+    def still_for(self) -> float:
+        return self._clock() - self._moved
 
     @property
     def answers(self) -> bool:

@@ -1,4 +1,4 @@
-"""Collects Python stacks from a hung rank's processes, by a signal that `faulthandler` answers."""
+"""Collects Python stacks from a rank's processes: by a signal that `faulthandler` answers, or from its probe."""
 
 import asyncio
 import os
@@ -26,6 +26,20 @@ def condition_of(pid: int, rank_progress: RankProgress) -> Condition | None:
         if status == psutil.STATUS_DISK_SLEEP:
             return "is stuck in the kernel"
     return None if rank_progress.answers else "holds the GIL"
+
+
+async def look_at(rank: int, pid: int, rank_progress: RankProgress) -> str:
+    """Where a rank is now. One that may be healthy is asked through its probe, since a signal interrupts its waits."""
+    condition = condition_of(pid, rank_progress)
+    if (trainer := rank_progress.trainer) and not condition:
+        trainer.stack = None
+        trainer.ask_for_stack()
+        for _ in range(round(_DUMP_TIMEOUT / _POLL_INTERVAL)):
+            await asyncio.sleep(_POLL_INTERVAL)
+            if trainer.stack and not (waits_for_loader(trainer.stack) and rank_progress.still_for > _DUMP_TIMEOUT):
+                return _main_thread(trainer.stack)
+    report, text = await report_on(rank, rank_progress, condition)
+    return (f"It {condition}.\n" if condition else "") + (report.stack + report.helpers or text)
 
 
 async def report_on(rank: int, rank_progress: RankProgress, condition: Condition | None) -> tuple[RankReport, str]:

@@ -1,4 +1,4 @@
-"""Watching one generation's workers on this host for a hang, and for a rank that holds the others up."""
+"""Watching one generation's workers on this host for a stall, a hang, and a rank that holds the others up."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from perdure import events
 from perdure.daemon.health import oom, stacks
 from perdure.daemon.health.activity import Activity
 from perdure.daemon.health.culprit import Hang
-from perdure.daemon.health.limits import Limits
+from perdure.daemon.health.limits import FIRST_STEP_STALL, Limits
 from perdure.daemon.health.stragglers import Pace, at_full_load, work_share
 from perdure.daemon.peers.heartbeats import BEAT_INTERVAL
 from perdure.daemon.rendezvous.records import Plan
@@ -23,10 +23,16 @@ _WRITE_TIMEOUT = 5.0  # the run directory may be what hangs
 
 
 class Watchdog:
-    """Checks for stragglers and hangs a few times a second. A check that returns an alarm ends the generation."""
+    """Checks for stalls, stragglers and hangs a few times a second. An alarm ends the generation."""
 
     def __init__(
-        self, limits: Limits, plan: Plan, workers: Sequence[Worker], activity: Activity, emit: events.Emit
+        self,
+        limits: Limits,
+        plan: Plan,
+        workers: Sequence[Worker],
+        activity: Activity,
+        usual_step: Callable[[], float | None],
+        emit: events.Emit,
     ) -> None:
         self.alarm: str | None = None
         self.oom_kills = oom.Kills()
@@ -34,7 +40,9 @@ class Watchdog:
         self._plan = plan
         self._workers = workers
         self._activity = activity
+        self._usual_step = usual_step
         self._emit = emit
+        self._stalled = False
         self._margin = BEAT_INTERVAL * len(plan.nodes)  # for heartbeats to carry progress round the ring of hosts
         self._phase: str | None = None
         self._paces = {worker.rank: Pace() for worker in workers}
@@ -57,6 +65,8 @@ class Watchdog:
             self.oom_kills.recent()
             self._follow_phase()
             self._compare_paces()
+            self._note_activity()
+            self._follow_stall()
             if self._limits.hang:
                 self.alarm = self._check()
             if (patience := self._limits.slowness) is not None:
@@ -88,15 +98,33 @@ class Watchdog:
     def _living(self) -> list[Worker]:
         return [worker for worker in self._workers if worker.pid and worker.exit_code is None]
 
-    def _check(self) -> str | None:
-        """The timeout that has passed, as a sentence for the user, or None."""
-        limits, activity, living = self._limits, self._activity, self._living()
+    def _note_activity(self) -> None:
+        living = self._living()
         debugging = any(worker.debugging for worker in living)
         for worker in living:
             if debugging:
                 worker.rank_progress.excuse()
-            worker.rank_progress.look_at_children(worker.pid or 0, limits)
-            activity.note(*worker.rank_progress.latest(limits))
+            if self._limits.hang:
+                worker.rank_progress.look_at_children(worker.pid or 0, self._limits)
+            self._activity.note(*worker.rank_progress.latest(self._limits))
+
+    def _follow_stall(self) -> None:
+        """Tell when a loop stands still for longer than is usual, which is well before it counts as hung."""
+        activity, living, usual_step = self._activity, self._living(), self._usual_step()
+        stalled, seconds = False, 0.0
+        if living and usual_step is not None:
+            seconds, limit = activity.now() - min(activity.moved, activity.advanced), self._limits.stall(usual_step)
+            if any(worker.rank_progress.starting for worker in living):  # `activity` has the allowance for start-up
+                seconds, limit = min(worker.rank_progress.still_for for worker in living), FIRST_STEP_STALL
+            stalled = seconds > limit + self._margin or any(worker.debugging for worker in living)
+        if stalled != self._stalled:
+            self._stalled = stalled
+            self._emit(events.StallChanged(stalled, seconds if stalled else 0.0))
+
+    def _check(self) -> str | None:
+        """The timeout that has passed, as a sentence for the user, or None."""
+        limits, activity, living = self._limits, self._activity, self._living()
+        for worker in living:
             if phase := worker.rank_progress.overdue():
                 return f"the phase {phase.name!r} has passed its deadline of {phase.timeout:g} s"
         starting = any(worker.rank_progress.starting for worker in living)

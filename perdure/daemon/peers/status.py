@@ -3,6 +3,8 @@
 import asyncio
 import time
 
+from msgspec.structs import replace
+
 from perdure.daemon.peers import wire
 from perdure.daemon.peers.messages import StatusRequest, call
 from perdure.daemon.rendezvous.membership import Membership
@@ -34,9 +36,11 @@ class PeerStatus:
         membership.on_status_request, monitor.ask_peers = monitor.host_status, self.ask_peers
 
     async def ask_peers(self) -> dict[str, HostStatus]:
-        """Each other node's status, by host id. It is refreshed if it is stale, except during a recovery."""
-        due = time.monotonic() >= self._stale_at and self._monitor.progress.state != "recovering"
-        if due and (not self._round or self._round.done()):
+        """Each other node's status, by host id. During a recovery none is asked, since all take part in it."""
+        if (state := self._monitor.progress.state) in ("recovering", "regrouping"):
+            self._stale_at = 0.0
+            return {id: replace(each, progress=each.progress | {"state": state}) for id, each in self._heard.items()}
+        if time.monotonic() >= self._stale_at and (not self._round or self._round.done()):
             self._round = asyncio.create_task(self._ask_all())
         if self._round:
             await asyncio.wait([self._round], timeout=2 * _TIMEOUT)

@@ -33,6 +33,7 @@ def plan_after_end(view: View, policy: Policy) -> Plan:
         shared=last.shared,
         history=replace(last.history, pause=0.0),
         checks=last.checks,
+        rollback=last.rollback,
         step_reached=max((report.step for report in reports if report.step is not None), default=None),
     )
     if view.finished:
@@ -88,7 +89,7 @@ def _after_failure(failure: Failure, plan: Plan, view: View, policy: Policy) -> 
     plan = replace(
         plan,
         history=plan.history.after_failure(kept, host.id if _could_be_one_host(failure, view) else None, failure.cause),
-        failure=WorkerFailed(failure.rank, host.name, failure.cause, summary, failure.traceback),
+        failure=WorkerFailed(failure.rank, host.name, failure.cause, summary, failure.traceback, view.plan.generation),
     )
     _log.debug("failure (%s) of rank %d on %s: %s", failure.cause, failure.rank, host.id, plan.history)
     if failure.finding and failure.cause == "numbers":

@@ -62,13 +62,13 @@ class Membership:
         self.key = settings.job_key(self.job)
         self.activity = Activity()
         self.on_request: Callable[[wire.Connection, StateRequest], Awaitable[None]] | None = None
-        self.on_status_request: Callable[[bool], Struct] | None = None
+        self.on_status_request: Callable[[bool], Awaitable[Struct]] | None = None
         self._settings = settings
         self._storage = storage
         self._policy = policy
         self._waiter = waiter
         self._emit = emit
-        self._joined = self._closed = self._was_node = False
+        self.joined = self._closed = self._was_node = self._barred = False
         self._view: View | None = None
         self._problem: str | None = None
         self._storage_problem: str | None = None
@@ -127,9 +127,9 @@ class Membership:
         proof = hmac.digest(self.key, b"proof", "sha256")[:8].hex()
         loopback = addresses.is_loopback(host_info.address)
         terms = Terms(PROTOCOL, launcher, settings.min_hosts, settings.max_hosts, loopback, proof, settings.multiple)
-        self.me = Member(host_info, terms, launch=settings.launch)
+        self.me = Member(host_info, terms, launch=settings.launch, barred=self._barred)
         _log.debug("joining the job %r as %s, at %s port %d", self.job, self.id, host_info.address, host_info.port)
-        self._joined = True
+        self.joined = True
         self._adopt(store.plan or Plan())
         if not settings.id and settings.backend == "etcd" and settings.max_hosts > 1:
             self._emit(Notice(f"with no --rdzv-id, the job {self.job} is of those hosts that share its run directory"))
@@ -145,8 +145,14 @@ class Membership:
 
     def leave(self) -> None:
         """Tell the other hosts to leave this one out of the next plan."""
-        if self._joined:
+        if self.joined:
             self.update(leaving=True)
+
+    def bar(self, barred: bool) -> None:
+        """Keep this host out of the next plans, as a spare that is never used, or let it in again."""
+        self._barred = barred
+        if self.joined:
+            self.update(barred=barred)
 
     async def next_plan(self, ready: Ready, abandon: Callable[[], object]) -> Plan | None:
         """Post `ready` and wait for the next plan. The first of the ready hosts makes it, which may be this one.
@@ -177,12 +183,12 @@ class Membership:
                 )
             if next(iter(view.ready), None) == self.id and view.is_due(now - last_arrival >= settings.last_call):
                 self._plan(view)
-            if self.me.ready and view.is_training and not self.cut_off:
+            if (self.me.ready and view.is_training and not self.cut_off) or self.me.barred:
                 timeout_from = now
             if now - timeout_from > settings.join_timeout:
                 reason = self._waiting_reason() or "no plan came"
                 raise TimedOut(f"giving up after {settings.join_timeout:g} s: {reason}")
-            worth_saying = now - began >= _POLL_INTERVAL and not (self.cut_off or self.me.leaving)
+            worth_saying = now - began >= _POLL_INTERVAL and not self.me.leaving
             if worth_saying and (reason := self._waiting_reason()) not in ("", said):
                 self._emit(Waiting(said := reason))
             await self._waiter.until(lambda: self.view is not view or abandon(), _POLL_INTERVAL)  # noqa: B023
@@ -204,7 +210,7 @@ class Membership:
 
     async def close(self) -> None:
         _log.debug("leaving the rendezvous")
-        self._joined, self._closed = False, True
+        self.joined, self._closed = False, True
         self._heartbeats.close()
         await self._store.close()
         if self._server:
@@ -236,7 +242,7 @@ class Membership:
             await answer_watch(connection, request, self.key, self.activity, lambda: self.me.exit_status)
         elif isinstance(request, StatusRequest):
             if self.on_status_request:
-                connection.send(self.on_status_request(request.with_history))
+                connection.send(await self.on_status_request(request.with_history))
                 await connection.receive(StatusRequest)  # only waits for the peer to close the connection
         elif self.on_request:
             await self.on_request(connection, request)
@@ -246,7 +252,7 @@ class Membership:
         _log.debug("new plan: %s", plan)
         self.plan = plan
         self._was_node |= self.node_rank is not None
-        self.me = Member(self.me.host_info, self.me.terms, self.me.leaving, self.me.launch, plan.generation)
+        self.me = self.me.under(plan)
         self._storage_problem = None
         self._store.post(self.me)
         self._changed()
@@ -261,11 +267,11 @@ class Membership:
     def _changed(self) -> None:
         """React to a change in the store or in a peer's heartbeats, and wake the main task."""
         self._view, store = None, self._store
-        if bool(store.problem) != bool(self._problem) and not self._closed and (self._joined or not store.refusal):
+        if bool(store.problem) != bool(self._problem) and not self._closed and (self.joined or not store.refusal):
             self._problem = store.problem
             waiting = Waiting(f"{store.problem}; trying again") if store.problem else Notice("the rendezvous answers")
-            self._emit(RendezvousChanged(store.problem) if self._joined else waiting)
-        if self._joined:
+            self._emit(RendezvousChanged(store.problem) if self.joined else waiting)
+        if self.joined:
             if store.plan is not self.plan and store.plan == self.plan:  # the same plan, read again after reconnecting
                 store.plan = self.plan
             if self.plan.nodes and store.plan is not self.plan and not self.superseded and not store.proposing:
@@ -343,7 +349,7 @@ class Membership:
         """Why this host is not training, for the user. It is empty if the wait should be brief."""
         view, terms = self.view, self.me.terms
         if self._store.problem:
-            return self._store.problem
+            return f"waiting for the rendezvous: {self._store.problem}"
         if self._storage_problem:
             return self._storage_problem
         if self._planning and not self._planning.done():
@@ -353,6 +359,8 @@ class Membership:
         if not self.me.ready:
             silent = [view.nodes[id] for id in self.me.losses]
             return f"no answer from {silent[0].name} at {silent[0].address} port {silent[0].port}" if silent else ""
+        if self.me.barred:
+            return "waiting outside the job, until perdure exclude --undo lets this host in"
         if self.node_rank is None and self.me.host_info not in view.next_nodes:
             if self.id in self.plan.excluded:
                 return "waiting as a last resort: this host was left out"

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from perdure.daemon.rendezvous import origins
 from perdure.daemon.rendezvous.failures import plan_after_end
-from perdure.daemon.rendezvous.records import HostInfo, Origin, Plan
+from perdure.daemon.rendezvous.records import HostInfo, Origin, Plan, Rollback
 from perdure.daemon.rendezvous.recovery import with_cohort
 from perdure.daemon.rendezvous.view import View
-from perdure.daemon.restart_policy import End, Policy
+from perdure.daemon.restart_policy import STOPPED_BY_COMMAND, End, Policy
 from perdure.errors import UsageError
 from perdure.monitoring.log_lines import some_hosts
 from perdure.state.snapshots.records import SnapshotId, Start
@@ -42,6 +42,12 @@ class Storage(Protocol):
         With `thorough`, every byte is verified now, and not only by the rank that restores it.
         """
 
+    def skipped_steps(self) -> list[tuple[int, int]]:
+        """The ranges of steps whose batches are skipped, because of `perdure rollback --skip-batches`."""
+
+    def roll_back(self, rollback: Rollback, /) -> None:
+        """Record that the run goes on from the roll-back's target, which `newest` then returns."""
+
     def is_shared_with(self, hosts: Sequence[str]) -> bool:
         """Whether all of `hosts` see the same folders as this host."""
 
@@ -62,7 +68,11 @@ def next_plan(view: View, storage: Storage, policy: Policy) -> Plan:
             plan = replace(plan_after_end(view, policy), group=plan.group)
         else:
             plan = _begin(plan, view, storage, policy)
-        return _with_nodes(plan, view.excluding(plan.excluded), storage)
+        if view.is_to_stop:
+            plan = replace(plan, end=plan.end or STOPPED_BY_COMMAND)
+        elif view.rollback and not plan.end:
+            plan = _rolling_back(plan, replace(view.rollback, generation=plan.generation), storage)
+        return _with_nodes(plan, view.excluding(plan.excluded).after(plan.rollback), storage)
     except UsageError as refusal:
         _log.debug("the plan refuses the run: %s", refusal)
         leavers = [member.host_info for member in view.participants]
@@ -89,6 +99,8 @@ def _with_nodes(plan: Plan, view: View, storage: Storage) -> Plan:
     plan = replace(plan, nodes=nodes, leavers=leavers)
     if len(nodes) < view.terms.min_hosts:
         return _not_running(plan, view)
+    if plan.rolls_back:  # no survivor can go back that far
+        return _running(replace(plan, cohort=plan.generation), view, storage)
     return with_cohort(plan, view, lambda plan: _running(plan, view, storage))
 
 
@@ -120,7 +132,16 @@ def _begin(plan: Plan, view: View, storage: Storage, policy: Policy) -> Plan:
     """Start a new launch: claim the run's folders, and number the generation after all that they hold."""
     _log.debug("no host has seen an earlier plan in effect, so this is a new launch")
     generation = max(plan.generation, storage.begin(plan.group, {*view.members, *view.nodes}))
-    return replace(plan, generation=generation, run_id=storage.run_id, checks=policy.checks)
+    checks = replace(policy.checks, skipped_ranges=storage.skipped_steps())
+    return replace(plan, generation=generation, run_id=storage.run_id, checks=checks)
+
+
+def _rolling_back(plan: Plan, rollback: Rollback, storage: Storage) -> Plan:
+    _log.debug("rolling back to %s", rollback.target.name)
+    storage.roll_back(rollback)
+    checks = replace(plan.checks, strict_until=-1, skipped=[], skipped_ranges=storage.skipped_steps())
+    history = plan.history.after_rollback(rollback.target.step)
+    return replace(plan, rollback=rollback, checks=checks, history=history, step_reached=None)
 
 
 def _running(plan: Plan, view: View, storage: Storage) -> Plan:
@@ -153,5 +174,7 @@ def _not_running(plan: Plan, view: View) -> Plan:
     if origin := origins.newest_in_memory(view.holdings, None):
         takeovers = origins.takeovers(origin, [node.id for node in plan.nodes])
         return replace(plan, origin=origin, writers=origins.writers(origin), takeovers=takeovers)
+    if plan.rollback and plan.rolls_back:
+        return replace(plan, origin=Origin(plan.rollback.target))
     last = view.plan.origin
     return replace(plan, origin=Origin(last.id) if last and (plan.step_reached or 0) <= last.id.step else None)

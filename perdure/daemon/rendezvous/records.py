@@ -7,6 +7,7 @@ is a node of the last plan that has no place in this one.
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from perdure.daemon.health.culprit import Hang
 from perdure.daemon.restart_policy import End, Ending, History
@@ -14,7 +15,7 @@ from perdure.events import WorkerFailed
 from perdure.state.findings import Checks
 from perdure.state.snapshots.records import Invalidation, Label, Part, SnapshotId, Start, number_without, step_of
 
-PROTOCOL = 4  # the version of all that hosts say to each other
+PROTOCOL = 5  # the version of all that hosts say to each other
 
 ExitStatus = Literal["finished", "left"]  # what a host has said of itself, in case it then disappears
 # How a node was lost: it closed its connections, its heartbeats stopped, it never answered ("absent"), or it had
@@ -128,6 +129,16 @@ class Ready(Struct, frozen=True):
     survivors: Survivors | None = None
 
 
+class Rollback(Struct, frozen=True):
+    """What `perdure rollback` asks of the next plan."""
+
+    id: str
+    target: SnapshotId
+    skip_batches: int
+    summary: str
+    generation: int = -1  # of the plan that has carried it out; no snapshot from before that is used again
+
+
 class Member(Struct, frozen=True):
     """The record that a host keeps of itself in the rendezvous store, under a lease."""
 
@@ -143,6 +154,17 @@ class Member(Struct, frozen=True):
     losses: dict[str, Loss] = {}  # the nodes that it considers lost, by host id
     report: Report | None = None
     ready: Ready | None = None
+    # These hold what a command has asked of this host, and last from one plan to the next.
+    stops_the_job: bool = False
+    barred: bool = False  # by `perdure exclude`
+    rollback: Rollback | None = None  # until a plan has carried it out
+
+    def under(self, plan: "Plan") -> "Member":
+        """The record with which this host begins to act on `plan`."""
+        done = self.rollback and plan.rollback and plan.rollback.id == self.rollback.id
+        lasting = Member(self.host_info, self.terms, self.leaving, self.launch, plan.generation)
+        rollback = None if done else self.rollback
+        return replace(lasting, stops_the_job=self.stops_the_job, barred=self.barred, rollback=rollback)
 
     @property
     def exit_status(self) -> ExitStatus | None:
@@ -202,6 +224,7 @@ class Plan(Struct, frozen=True):
     remedy: str | None = None  # a notice of what is done about the failure, besides a restart
     failure: WorkerFailed | None = None  # the failure that ended the previous generation
     step_reached: int | None = None  # by the previous generation
+    rollback: Rollback | None = None  # the newest that this job has carried out
     end: End | None = None
     late_names: list[str] = []  # names that the script gave its last checkpoint after the snapshot was taken
 
@@ -223,6 +246,10 @@ class Plan(Struct, frozen=True):
     def snapshot_size(self) -> int:
         """How many ranks take this generation's snapshots, in which they are numbered without the absent ones."""
         return self.world_size - len(self.absent)
+
+    @property
+    def rolls_back(self) -> bool:
+        return self.rollback is not None and self.rollback.generation == self.generation
 
     @property
     def in_place(self) -> bool:

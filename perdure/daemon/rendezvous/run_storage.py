@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import TypeVar
 
-from perdure.daemon.rendezvous.records import Plan
+from perdure.daemon.rendezvous.records import Plan, Rollback
 from perdure.errors import TransientError, UsageError, ignoring
 from perdure.events import Emit
 from perdure.run.directory import RunDir
+from perdure.state.checkpoints import rollback
 from perdure.state.checkpoints.folders import is_retryable
 from perdure.state.checkpoints.ownership import Beginning, Ownership, explain
 from perdure.state.format.manifest import Checkpoint
@@ -65,6 +66,13 @@ class RunStorage:
         found, self._found = self._found, None
         find = partial(self._ownership.find_resume_state, thorough=thorough)
         return _as_planned(found.past if found else self._ask(find, patient))
+
+    def skipped_steps(self) -> list[tuple[int, int]]:
+        return self._found.skipped if self._found else self._ask(self.checkpoints.lineage.skipped_steps, patient=True)
+
+    def roll_back(self, order: Rollback, /) -> None:
+        self._found, facts = None, (order.generation, order.target, order.skip_batches)
+        self._ask(partial(rollback.carry_out, self.checkpoints, self._run_dir.path, *facts), patient=True)
 
     def follow(self, plan: Plan) -> None:
         if not plan.info_of(self._host):

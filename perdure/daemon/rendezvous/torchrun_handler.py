@@ -44,6 +44,12 @@ class NoStorage:
     def newest(self, *, patient: bool, thorough: bool) -> None:
         return None
 
+    def skipped_steps(self) -> list[tuple[int, int]]:
+        return []
+
+    def roll_back(self, rollback: object, /) -> None:
+        raise AssertionError("under torchrun no daemon takes commands")
+
     def is_shared_with(self, hosts: Sequence[str]) -> bool:
         return True
 

@@ -6,7 +6,8 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from perdure.daemon.rendezvous.records import Holding, HostInfo, Loss, Member, Plan, Report, Terms
+from perdure.daemon.rendezvous.records import Holding, HostInfo, Loss, Member, Plan, Report, Rollback, Terms
+from perdure.state.snapshots.records import SnapshotId
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class View:
 
     @property
     def spares(self) -> int:
-        return sum(id not in self.nodes and not member.leaving for id, member in self.members.items())
+        return sum(id not in self.nodes and self.stays(id) for id in self.members)
 
     @property
     def participants(self) -> list[Member]:
@@ -69,10 +70,22 @@ class View:
         """The valid snapshots on each ready node. Any other host's are from a history that the job has not kept."""
         ready = {member.host_info.id: member.ready for member in self.participants if member.ready}
         invalidations = {each.invalidation for each in ready.values() if each.invalidation}
-        return {
-            id: [held for held in each.holdings if not any(bad.covers(held.label.id) for bad in invalidations)]
-            for id, each in ready.items()
-        }
+        first_generation = self.plan.rollback.generation if self.plan.rollback else 0
+
+        def is_valid(id: SnapshotId) -> bool:
+            return id.generation >= first_generation and not any(bad.covers(id) for bad in invalidations)
+
+        return {id: [held for held in each.holdings if is_valid(held.label.id)] for id, each in ready.items()}
+
+    @cached_property
+    def is_to_stop(self) -> bool:
+        """Whether any host has been given `perdure stop`."""
+        return any(member.stops_the_job for member in self.current.values())
+
+    @cached_property
+    def rollback(self) -> Rollback | None:
+        """The roll-back that the next plan is to carry out, if any."""
+        return next((member.rollback for member in self.current.values() if member.rollback), None)
 
     @cached_property
     def next_positions(self) -> list[HostInfo | None]:
@@ -117,9 +130,14 @@ class View:
         """This view as it would be if the plan excluded `hosts`."""
         return View(replace(self.plan, excluded=hosts), self.members, self.terms)
 
+    def after(self, rollback: Rollback | None) -> "View":
+        """This view as it would be if `rollback` had been carried out."""
+        return View(replace(self.plan, rollback=rollback), self.members, self.terms)
+
     def stays(self, id: str) -> bool:
-        """Whether the host is neither lost nor leaving."""
-        return id not in self.lost and not (id in self.members and self.members[id].leaving)
+        """Whether the host is neither lost, leaving nor barred."""
+        member = self.members.get(id)
+        return id not in self.lost and not (member and (member.leaving or member.barred))
 
     def _positions(self, left_out: set[str]) -> list[HostInfo | None]:
         """Keep each remaining node in its position. Ready spares fill the gaps first, and then go at the end."""
@@ -131,7 +149,7 @@ class View:
         for id, member in self.ready.items():
             node = member.host_info
             rank_taken = node.node_rank is not None and node.node_rank in node_ranks
-            if id in self.nodes or id in left_out or member.leaving or rank_taken:
+            if id in self.nodes or id in left_out or not self.stays(id) or rank_taken:
                 continue
             if gaps:
                 positions[gaps.pop()] = node
@@ -152,10 +170,15 @@ class View:
 
     @cached_property
     def wants_to_grow(self) -> bool:
-        """Whether to regroup, to add a host or absent ranks, or to put a spare in a slow or failing host's place."""
+        """Whether to regroup, to add a host or absent ranks, or to take out a slow, failing or barred host."""
         unwanted = self.plan.excluded or any(member.slow for member in self.current.values())
         joining = len(self.next_nodes) > len(self.nodes) or any(member.joining for member in self.current.values())
-        return (joining or bool(unwanted and self.displaced)) and not self.reports
+        barred = any(member.barred for id, member in self.current.items() if id in self.nodes)
+        return (joining or barred or bool(unwanted and self.displaced)) and not self.reports
+
+    @property
+    def has_leaving_nodes(self) -> bool:
+        return any(member.leaving for id, member in self.members.items() if id in self.nodes)
 
     @property
     def hung(self) -> bool:
@@ -177,10 +200,10 @@ class View:
         if any(id not in self.ready and id not in self.lost for id in self.nodes):
             return False
         hosts = len(self.next_nodes)
-        if self.finished:
+        if self.finished or self.is_to_stop or self.rollback:
             return True
         if hosts < self.terms.min_hosts:
-            changed = self.plan.running or self.lost or any(member.leaving for member in self.participants)
+            changed = self.plan.running or self.lost or not all(map(self.stays, self.nodes))
             return bool(self.participants and changed)
         if not any(self.holdings.values()) and self._someone_is_leaving():
             return False  # it may be writing the checkpoint that the job should resume from

@@ -10,7 +10,7 @@ from perdure.daemon.peers import wire
 from perdure.daemon.rendezvous.holdings import unreplicated
 from perdure.daemon.rendezvous.records import Plan
 from perdure.daemon.snapshots.replication import Replicator
-from perdure.daemon.snapshots.store import SnapshotStore
+from perdure.daemon.snapshots.store import SaveRequest, SnapshotStore
 from perdure.daemon.workers.worker import Worker
 from perdure.ipc.messages import (
     Copied,
@@ -22,6 +22,7 @@ from perdure.ipc.messages import (
     Overwriting,
     Refused,
     Released,
+    Save,
     Stored,
     ToDaemon,
     ToWorker,
@@ -51,6 +52,7 @@ class SnapshotRequests:
         self._tasks: set[asyncio.Task[None]] = set()
         snapshot_store.on_release = lambda id: self._tell_all(Released(id))
         snapshot_store.on_backlog = self._tell_all
+        snapshot_store.on_save_request = self._ask_for_a_checkpoint
         next_node = plan.nodes[(node_rank + 1) % len(plan.nodes)]
         self._spawn(replicator.keep_copying(next_node, self._to_copy))
         self._origin_to_copy = unreplicated(snapshot_store.table, plan, node_rank)
@@ -67,6 +69,8 @@ class SnapshotRequests:
                 worker.send(self.snapshot_store.backlog)
                 if not self._origin_to_copy:
                     worker.send(Copied(0))
+                for request in self.snapshot_store.save_requests if local_rank == 0 else ():
+                    self._ask_for_a_checkpoint(request)
             case OpenFile(number, []):
                 file = self.snapshot_store.origin_file(number)
                 worker.send(FileOpened(file is not None), [] if file is None else [file])
@@ -84,8 +88,14 @@ class SnapshotRequests:
                 self._copy_if_due()
 
     def close(self) -> None:
+        self.snapshot_store.on_save_request = lambda request: None
         for task in self._tasks:
             task.cancel()
+
+    def _ask_for_a_checkpoint(self, request: SaveRequest) -> None:
+        """Tell one rank, whose vote tells the rest. Two might hear of it at different boundaries."""
+        if (worker := self._workers.get(0)) and not request.taken:
+            worker.send(Save(request.name))
 
     def _origin_copied(self) -> None:
         self._origin_to_copy = None

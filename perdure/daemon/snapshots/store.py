@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -33,6 +34,14 @@ Result = TypeVar("Result")
 _CONFIRMATION_TIMEOUT = 30.0
 
 
+@dataclass(eq=False)
+class SaveRequest:
+    """A `perdure save` that is under way."""
+
+    name: str | None
+    taken: SnapshotId | None = None  # the snapshot that is being written for it
+
+
 class SnapshotStore:
     """Does the I/O that goes with the slot table: checks snapshots, hands them out and writes checkpoints of them."""
 
@@ -47,11 +56,13 @@ class SnapshotStore:
     ) -> None:
         self.on_release: Callable[[SnapshotId], None] = lambda id: None
         self.on_backlog: Callable[[Backlog], None] = lambda backlog: None
+        self.on_save_request: Callable[[SaveRequest], None] = lambda request: None
+        self.save_requests: list[SaveRequest] = []
         self.backlog = Backlog()
         self.invalidation: Invalidation | None = None
         self._run_dir = run_dir
         self._cadence = settings.cadence
-        self._inexact_resume = settings.inexact_resume
+        self._settings = settings
         self._is_current = is_current
         self._loop = asyncio.get_running_loop()
         self._slot_memory = SlotMemory(ranks, emit)
@@ -147,7 +158,8 @@ class SnapshotStore:
             start=None if source else plan.start,
             checks=plan.checks,
             watched=watched,
-            inexact_resume=self._inexact_resume,
+            inexact_resume=self._settings.inexact_resume,
+            apply_settings=self._settings.apply_settings,
             store=(plan.nodes[0].address, plan.store_port),
             saved_rank=self._saved_rank(rank, source),
             absence=Absence(plan.absent, bool(plan.hostless), plan.carry_on, self._lost_ranks(source)),
@@ -158,7 +170,9 @@ class SnapshotStore:
         """What a standby needs for the script's set-up. It gets no slots, and no state to resume from."""
         plan, run_dir = self._plan, os.fsencode(self._run_dir.path)
         welcome = Welcome(plan.run_id, run_dir, -1, self._cadence, 0, 1, None, 0, watched=watched, standby=True)
-        return replace(welcome, inexact_resume=self._inexact_resume)
+        return replace(
+            welcome, inexact_resume=self._settings.inexact_resume, apply_settings=self._settings.apply_settings
+        )
 
     def commit_to_plan(self) -> None:
         """Record this launch and this generation's lineage in the run's folders.
@@ -182,6 +196,9 @@ class SnapshotStore:
         if share.durable and (write_task := holdings.own_write_task(self.table, id)):
             self.commit_to_plan()
             self._last_checkpoint = id.step, time.monotonic()
+            for request in self.save_requests:
+                if request.name in (None, *share.label.names):
+                    request.taken = request.taken or id
             if self._plan.shared:
                 self.save(id, write_task)
             else:

@@ -4,7 +4,8 @@ import logging
 import os
 import shutil
 import socket
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from string import Template
 
@@ -17,9 +18,11 @@ from perdure import torch_private
 from perdure.daemon.options import Options
 from perdure.daemon.peers import addresses
 from perdure.daemon.rendezvous.records import Plan
+from perdure.daemon.restart_policy import Ending, first_cause
 from perdure.daemon.workers.fork_server.messages import Spawn
 from perdure.daemon.workers.fork_server.preload import launcher_variables
 from perdure.daemon.workers.fork_server.standby import PER_GENERATION
+from perdure.daemon.workers.kept_output import KeptOutput
 from perdure.daemon.workers.logs import LogFile, LogPipe, Tee, await_log_pipes
 from perdure.daemon.workers.spawner import WorkerStart
 from perdure.errors import UsageError
@@ -33,6 +36,7 @@ _log = logging.getLogger(__name__)
 _SET_UP_FOLDER = "set-up"  # in the run directory
 
 _FLUSH_TIMEOUT = 0.5  # short, because the last checkpoint is written only after it
+_CLOSE_TIMEOUT = 5.0
 _MAX_ERROR_FILE = 1 << 20
 
 _TORCHRUN_DEFAULTS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
@@ -62,6 +66,8 @@ class Launcher:
         self._store: TCPStore | None = None
         self._reserved: socket.socket | None = None
         self._attempts = 0
+        self._kept_output = KeptOutput(run_dir / "logs")
+        self._prints_tracebacks: set[int] = set()  # the ranks whose stderr is redirected
         self._logs = LogsDest()
 
     def reserve_port(self, address: str) -> int:
@@ -92,6 +98,7 @@ class Launcher:
             self._open_logs(variables)
         ranks = plan.ranks_at(node_rank)
         stdouts, stderrs = (self._open_pipes(stream, ranks, sockets) for stream in (1, 2))
+        self._prints_tracebacks = (self._prints_tracebacks - {ranks[n] for n in sockets}) | {ranks[n] for n in stderrs}
         starts = []
         for rank, address in sockets.items():
             ours = {ADDRESS_VARIABLE: address} | ({REDIRECTED_VARIABLE: "1"} if rank in stderrs else {})
@@ -100,6 +107,7 @@ class Launcher:
                 role = Role(ranks[rank], plan.world_size, plan.cohort, record, standby or plan.in_place, standby)
                 ours[ROLE_VARIABLE] = msgspec.json.encode(role).decode()
             pipes = {stream: ends[rank] for stream, ends in ((1, stdouts), (2, stderrs)) if rank in ends}
+            pipes |= console.open_for_a_worker({1, 2} - pipes.keys(), partial(self._kept_output.add, ranks[rank]))
             starts.append(WorkerStart(self._request(rank, variables[rank] | ours, warm), pipes))
         return starts
 
@@ -122,6 +130,25 @@ class Launcher:
         """Call it once the job has ended on all hosts. The records may hold a copy of the weights."""
         if self._options.policy.in_place:
             shutil.rmtree(self._run_dir / _SET_UP_FOLDER, ignore_errors=True)
+
+    def keep_output_as(self, generation: int) -> None:
+        console.catch_up()
+        self._kept_output.generation = generation
+
+    def keep_endings(self, endings: Sequence[Ending]) -> None:
+        """Add to the failed ranks' kept output how they ended, which they tell the daemon and do not print."""
+        console.catch_up()
+        for ending in (ending for ending in endings if ending.crash or ending.exit_code):
+            failure = first_cause([ending])
+            traceback = "" if ending.rank in self._prints_tracebacks else failure.traceback
+            summary = failure.summary(socket.gethostname(), None)
+            self._kept_output.add(ending.rank, printable(f"{traceback}perdure: {summary}\n").encode())
+
+    def close(self) -> None:
+        """Wait until all that the workers wrote has been passed on and kept."""
+        await_log_pipes(_CLOSE_TIMEOUT)
+        console.catch_up()
+        self._kept_output.flush(_CLOSE_TIMEOUT)
 
     def flush_logs(self) -> None:
         """Wait briefly for the dead workers' last output, so that it comes before the daemon's next line."""
@@ -196,13 +223,13 @@ class Launcher:
         filtered, ends = LogFile(copy, self.emit) if filters else None, {}
         template = Template(config.log_line_prefix_template or "[${role_name}${local_rank}]:")
         for rank in local_ranks:
-            if (path := paths.get(rank)) == os.devnull:
-                ends[rank] = os.open(path, os.O_WRONLY)
-            elif path:
+            if path := paths.get(rank):
                 macros = {"role_name": config.role, "rank": ranks[rank], "local_rank": rank}
                 prefix = template.safe_substitute(macros, hostname=socket.gethostname())
-                tee = Tee(prefix, console.writers[stream].write, filters or (), filtered) if rank in teed else None
-                ends[rank] = LogPipe(LogFile(path, self.emit), tee).write_end
+                shown = rank in teed and path != os.devnull
+                tee = Tee(prefix, console.writers[stream].write, filters or (), filtered) if shown else None
+                keep = partial(self._kept_output.add, ranks[rank])
+                ends[rank] = LogPipe(LogFile(path, self.emit), tee, keep).write_end
         return ends
 
 

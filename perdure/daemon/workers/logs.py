@@ -116,11 +116,12 @@ class Tee:
 class LogPipe(threading.Thread):
     """A thread that copies one worker's stdout or stderr. It ends once every holder of `write_end` has closed it."""
 
-    def __init__(self, file: LogFile, tee: Tee | None) -> None:
+    def __init__(self, file: LogFile, tee: Tee | None, keep: Callable[[bytes], None]) -> None:
         super().__init__(name="perdure-logs", daemon=True)
         self._read_end, self.write_end = os.pipe()
         self._file = file
         self._tee = tee
+        self._keep = keep
         self.start()
 
     def run(self) -> None:
@@ -129,6 +130,7 @@ class LogPipe(threading.Thread):
         self._file.write(b"")  # it exists even if the worker says nothing
         try:
             while data := os.read(self._read_end, console.READ_SIZE):
+                self._keep(data)
                 self._file.write(data)
                 if tee:
                     tee.write(splitter.feed(data))

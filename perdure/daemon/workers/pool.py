@@ -41,6 +41,7 @@ class WorkerPool:
         """Return a worker for each rank that is present here: a survivor, or else a standby, or else a new one."""
         ranks, present, self.survivors = plan.ranks_at(node_rank), plan.present_at(node_rank), None
         self._step_logs.begin(plan, ranks)
+        self._launcher.keep_output_as(plan.generation)
         self._close([worker for worker in self._all() if worker.exit_code is not None])
         for rank in self._standbys.keys() & present - self._workers.keys():
             _log.debug("the standby of rank %d takes its place", rank)
@@ -84,6 +85,11 @@ class WorkerPool:
         self.survivors = None
         if self._all():
             await self.keep_only((), standbys=False)
+
+    @property
+    def training(self) -> list[Worker]:
+        """The living workers that have a rank."""
+        return [worker for worker in self._workers.values() if worker.pid and worker.exit_code is None]
 
     @property
     def standby_count(self) -> int:

@@ -39,6 +39,8 @@ def repeats(last: Plan, plan: Plan, since: SnapshotId | None) -> bool:
     """Whether the steps of `plan` must equal those logged between the snapshot `since` and the end of plan `last`."""
     if not plan.origin or not plan.step or plan.world_size != last.world_size or plan.absent or last.absent:
         return False
+    if plan.rollback != last.rollback:
+        return False  # to a checkpoint that may be of another path
     if plan.checks != last.checks or (plan.failure and plan.failure.cause in ("numbers", "corruption")):
         return False  # batches are skipped now, or it was the first attempt that went wrong
     # Such a change may also separate the logs from an older snapshot, or from one taken without this host.

@@ -7,6 +7,7 @@ import secrets
 import socket
 import time
 from collections.abc import Callable
+from functools import partial
 
 from perdure.daemon.health.rank_progress import ProbedProcess, RankProgress
 from perdure.daemon.restart_policy import Ending
@@ -15,6 +16,7 @@ from perdure.daemon.workers.step_logs import StepLogs
 from perdure.errors import ignoring
 from perdure.ipc.channel import Channel
 from perdure.ipc.messages import (
+    AskStack,
     Attached,
     Crashed,
     Debugging,
@@ -30,6 +32,7 @@ from perdure.ipc.messages import (
     ProbeState,
     Recoverable,
     Refused,
+    Stack,
     Stopped,
     Stored,
     ToDaemon,
@@ -202,7 +205,10 @@ class Worker:
             case Attached():
                 _log.debug("rank %d: a probe has attached", self.rank)
                 pid, _ = caller_of(channel.connection)
-                self.rank_progress.attach(channel, ProbedProcess(pid, *channel.take_descriptors(1)))
+                probed = ProbedProcess(pid, channel.take_descriptors(1)[0], partial(channel.send, AskStack()))
+                self.rank_progress.attach(channel, probed)
+            case Stack(text):
+                self.rank_progress.probed[channel].stack = text
             case ProbeState() | Heartbeat():
                 self.rank_progress.hear(self.rank_progress.probed[channel], message)
             case _:

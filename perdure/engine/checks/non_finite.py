@@ -74,8 +74,8 @@ class NonFiniteCheck:
         return self._step <= self._checks.strict_until
 
     def skips(self, step: int) -> bool:
-        """Whether the batch of `step` is to be skipped, because it gave NaN or Inf before."""
-        return step in self._checks.skipped
+        """Whether the batch of `step` is to be skipped: it gave NaN or Inf before, or a roll-back says so."""
+        return self._checks.skips(step)
 
     def begin_step(self, step: int, samples: Callable[[], str]) -> None:
         """Call this before each step. `samples` describes the step's batch, should a message need that."""

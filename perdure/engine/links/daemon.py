@@ -27,6 +27,7 @@ from perdure.ipc.messages import (
     Published,
     Refused,
     Released,
+    Save,
     Stop,
     Stopped,
     Stored,
@@ -53,6 +54,7 @@ class Link(Protocol):
     welcome: Welcome  # the run's settings, and the state to resume from
     slots: list[Slot]  # the shared memory for this rank's snapshots; empty when nothing is saved
     stop: Stop | None  # the daemon's request to save and exit
+    saves: list[Save]  # the daemon's requests for a checkpoint, until one is taken
     table: SlotTable  # with one row, this rank's
     keeps_stable: bool  # whether a stable snapshot is kept to go back to, which takes a daemon
     copying: bool  # whether the daemon is still at work on the last `copy`
@@ -188,6 +190,7 @@ class DaemonLink:
         self.table = welcome.table or SlotTable([[]])
         self.backlog = Backlog()
         self.stop: Stop | None = None
+        self.saves: list[Save] = []
         # With peers, the daemon begins by replicating the snapshot that this generation resumes from.
         self.copying = welcome.has_peers and self.table.candidate is not None
         self.rested = 0.0
@@ -228,6 +231,8 @@ class DaemonLink:
             case NonFinite():
                 _log.debug("the daemon found NaN or Inf: %s", message)
                 self.non_finite = message
+            case Save():
+                self.saves.append(message)
             case Stop():
                 _log.debug("the daemon asks for a stop: %s", message)
                 self.stop = message

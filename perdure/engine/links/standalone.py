@@ -14,7 +14,7 @@ import msgspec
 from perdure.engine.distributed.group import Group
 from perdure.errors import Damaged, UsageError
 from perdure.events import Event, Notice, RunStarted, StopRequested, printable
-from perdure.ipc.messages import Backlog, NonFinite, Stop, Welcome
+from perdure.ipc.messages import Backlog, NonFinite, Save, Stop, Welcome
 from perdure.monitoring.log_lines import LogLines
 from perdure.run.directory import RunDir
 from perdure.run.launch import Launch
@@ -53,6 +53,7 @@ class _Run(msgspec.Struct):
     checkpoints: bytes | None = None  # the folder's path or URL
     resume_source: Source | None = None  # this run's own checkpoint
     start: Start | None = None  # or what a new run starts from
+    skipped: list[tuple[int, int]] = []  # the steps whose batches a roll-back skips
     refusal: str | None = None  # the message of a UsageError for all ranks to raise
 
 
@@ -61,6 +62,7 @@ class StandaloneLink:
 
     def __init__(self, group: Group, run_dir: Path | None) -> None:
         self.stop: Stop | None = None
+        self.saves: list[Save] = []
         self.keeps_stable = self.copying = False
         self.rested = 0.0
         self.non_finite: NonFinite | None = None
@@ -100,8 +102,9 @@ class StandaloneLink:
             source=source,
             checkpoint_step=source.id.step if source else 0,
             start=None if source else run.start,
-            checks=settings.checks,
+            checks=msgspec.structs.replace(settings.checks, skipped_ranges=run.skipped),
             inexact_resume=settings.inexact_resume,
+            apply_settings=settings.apply_settings,
         )
 
     def emit(self, event: Event) -> None:
@@ -201,6 +204,6 @@ class StandaloneLink:
         run_dir = self._run_dir = RunDir(path, launch, checkpoint_dir=settings.checkpoint_dir)
         self._ownership = Ownership(run_dir, settings, os.environ.get("TORCHELASTIC_RUN_ID"), self._say)
         # With no daemon to start the ranks again from an older checkpoint, damage has to be found beforehand.
-        generation, past = self._ownership.begin_single_host(thorough=True)
+        generation, past, skipped = self._ownership.begin_single_host(thorough=True)
         resume_source, start = (past.source, None) if isinstance(past, Checkpoint) else (None, past)
-        return _Run(run_dir.run_id, generation, os.fsencode(run_dir.checkpoints), resume_source, start)
+        return _Run(run_dir.run_id, generation, os.fsencode(run_dir.checkpoints), resume_source, start, skipped)

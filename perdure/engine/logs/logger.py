@@ -8,9 +8,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from perdure.engine.logs.metrics_file import MetricsFile, Row
+from perdure.engine.logs.metrics_file import MetricsFile
 from perdure.errors import UsageError
 from perdure.probe import probe
+from perdure.run.metrics_rows import Row
 
 _log = logging.getLogger(__name__)
 

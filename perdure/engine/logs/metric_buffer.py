@@ -13,12 +13,13 @@ import torch
 
 from perdure.engine.distributed.group import Group
 from perdure.engine.logs.logger import Follower, Logger, Run
-from perdure.engine.logs.metrics_file import MetricsFile, Row
+from perdure.engine.logs.metrics_file import MetricsFile
 from perdure.engine.metrics.means import Means, Value
 from perdure.engine.metrics.reductions import Reductions
 from perdure.engine.tracking.tracked import Tracked
 from perdure.events import Emit, Notice, printable
 from perdure.probe import probe
+from perdure.run.metrics_rows import FILE_NAME, Row
 
 _log = logging.getLogger(__name__)
 
@@ -160,7 +161,7 @@ class MetricBuffer:
 
     def _metrics_file_in(self, folder: Path) -> MetricsFile:
         written = self._saved.written if self._resumed_step >= 0 else None
-        return MetricsFile(folder / "metrics.jsonl", written, self._saved.rows, self._warn)
+        return MetricsFile(folder / FILE_NAME, written, self._saved.rows, self._warn)
 
     def _own_values(self) -> dict[str, Value]:
         return {key: value for key, (value, _) in self._own.entries.items()}

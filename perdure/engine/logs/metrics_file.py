@@ -1,25 +1,21 @@
 """`metrics.jsonl`: one line a step, in order. A restore truncates it, and every logger is fed from it."""
 
 import logging
-import math
 import os
 import threading
 import time
-from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 import msgspec
 
-_log = logging.getLogger(__name__)
+from perdure.run.metrics_rows import Row, end_of_step, parse
 
-Row = tuple[int, dict[str, float]]
+_log = logging.getLogger(__name__)
 
 _MAX_UNWRITTEN_ROWS = 1000  # they are part of every snapshot, so they must not pile up if the disk fails
 _BLOCK = 1 << 18
 _RETRY_PAUSE = 5.0
-_LINE = msgspec.json.Decoder(dict[str, int | float | None])
 
 
 class MetricsFile:
@@ -86,7 +82,7 @@ class MetricsFile:
                     self._changed.wait()
                 end, moved, restores = self._size or 0, restores != self._restores, self._restores
             with self.path.open("rb") as file:
-                position = file.seek(_end_of_step(file, after, end) if moved else position)
+                position = file.seek(end_of_step(file, after, end) if moved else position)
                 block = file.read(min(_BLOCK, end - position))
                 block += b"" if block.endswith(b"\n") or not block else file.readline()
             if restores != self._restores or (moved and end == position):
@@ -96,7 +92,7 @@ class MetricsFile:
             if not block:
                 raise EOFError(f"{self.path} has been cut short")
             position += len(block)
-            if rows := [row for row in map(_parse, block.splitlines()) if row and row[0] > after]:
+            if rows := [row for row in map(parse, block.splitlines()) if row and row[0] > after]:
                 after = rows[-1][0]
                 yield rows
 
@@ -129,7 +125,7 @@ class MetricsFile:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.path.open("a+b") as file:
             size = file.tell()
-            valid_size = _end_of_step(file, self._written, size)
+            valid_size = end_of_step(file, self._written, size)
         _log.debug("%s: %d of %d bytes are valid, up to step %d", self.path, valid_size, size, self._written)
         if size and self._new:  # keep the old file: the run may be new only because a volume was not mounted
             self.path.rename(self.path.with_suffix(f".before-{time.strftime('%Y%m%d-%H%M%S')}.jsonl"))
@@ -143,29 +139,3 @@ class MetricsFile:
             file.write(lines)
             file.flush()
             return os.fstat(file.fileno()).st_size
-
-
-def _parse(line: bytes) -> Row | None:
-    """Return a line's row, or None if it is not one. JSON stores NaN and Inf as `null`, which is read as NaN."""
-    try:
-        values = _LINE.decode(line) if line.strip() else {}
-    except msgspec.DecodeError:
-        return None
-    if not isinstance(step := values.pop("step", None), int):
-        return None
-    return step, {name: math.nan if value is None else value for name, value in values.items()}
-
-
-def _end_of_step(file: BinaryIO, step: int, size: int) -> int:
-    """Return the offset at which the rows up to `step` end. It bisects, since a run may have millions of rows."""
-
-    def next_line(offset: int) -> int:
-        file.seek(max(0, offset - 1))
-        return offset and offset - 1 + len(file.readline())
-
-    def is_past(offset: int) -> bool:
-        next_line(offset)
-        rows = (_parse(line) for line in iter(file.readline, b"") if line.endswith(b"\n"))
-        return next((row[0] > step for row in rows if row), True)
-
-    return min(size, next_line(bisect_left(range(size), True, key=is_past)))

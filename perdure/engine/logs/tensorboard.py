@@ -5,9 +5,9 @@ import time
 from pathlib import Path
 
 from perdure.engine.logs.logger import Logger, import_extra
-from perdure.engine.logs.metrics_file import Row
 from perdure.errors import ignoring
 from perdure.run.files import scratch_name
+from perdure.run.metrics_rows import Row
 
 
 class TensorBoard(Logger):

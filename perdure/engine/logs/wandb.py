@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.engine.logs.logger import Logger, import_extra
-from perdure.engine.logs.metrics_file import Row
+from perdure.run.metrics_rows import Row
 
 _log = logging.getLogger(__name__)
 

@@ -72,6 +72,7 @@ class Boundaries:
             self.state_checks: StateChecks = StateChecks(group, link, tracked)
             self.tracer = tracer_if_asked(tracked, group, welcome.generation)
             self.resume_check: ResumeCheck = ResumeCheck(group, link.emit, tracked, self.tracer)
+            tracked.on_new_settings = self.resume_check.forget_first_attempts
         if self._slots != (link.slots, welcome.slice_count):
             if self._slots:
                 self._capturer.close()
@@ -136,9 +137,6 @@ class Boundaries:
         if agreed.unreduced_gradients and boundary is not Boundary.END:
             _log.debug("step %d: FSDP2 holds unreduced gradients, so saves and stops wait", self._tracked.position.step)
             return
-        names = set().union(*self._group.gather([*self.requested_names]) if agreed.save_requested else [])
-        self.requested_names.clear()
-
         if not agreed.replicating:
             self._table.promote(crowded=bool(agreed.crowded))
             if agreed.crowded:
@@ -147,12 +145,13 @@ class Boundaries:
         self._budget.report(-agreed.negated_slots)
         action = decide(boundary, agreed) if self._link.slots else Action.NOTHING
         _log.debug("step %d, %r: %s after %s", self._tracked.position.step, boundary, action, agreed)
+        names = self._take_names(agreed, action)
         if action is Action.SKIP:
             self._link.emit(SnapshotSkipped(self._tracked.position.step))
         elif action is not Action.NOTHING:
             if agreed.crowded and agreed.no_free_slot:
                 self._budget.make_room(self.state_checks)
-            self._check_and_snapshot(action is Action.CHECKPOINT, tuple(sorted(names)), agreed)
+            self._check_and_snapshot(action is Action.CHECKPOINT, names, agreed)
         if action is Action.CHECKPOINT or agreed.frozen_changed:
             self._thaw()
         postponed = agreed.checkpoint_due and agreed.writer_busy and action is not Action.CHECKPOINT
@@ -194,7 +193,8 @@ class Boundaries:
         place, layout = step * len(Boundary) + boundary, self._layout
         snapshot_due = self._schedule.snapshot_due(boundary, step) or (self._in_place and boundary is Boundary.ENTRY)
         checkpoint_due = self._schedule.checkpoint_due(step)
-        may_wait = bool(snapshot_due or checkpoint_due or stop) and self._boundaries_waited < _LONGEST_ACCUMULATION
+        wanted = snapshot_due or checkpoint_due or stop or self._link.saves
+        may_wait = bool(wanted) and self._boundaries_waited < _LONGEST_ACCUMULATION
         # A script that must repeat a change to its model may do so at the top of an epoch, so save after that.
         saves_on_entry = self._tracked.script_repeats_changes or self._in_place
         return Vote(
@@ -206,6 +206,7 @@ class Boundaries:
             exit_requested=stop is not None or self._needs_every_rank(boundary),
             finish_requested=self.finish_requested,
             save_requested=bool(self.requested_names),
+            save_ordered=bool(self._link.saves),
             checkpoint_due=checkpoint_due,
             snapshot_not_due=not snapshot_due,
             # Looking at the gradients is slow, so it is done only where the answer matters.
@@ -225,6 +226,14 @@ class Boundaries:
             diverged=self.resume_check.found_difference(),
             metrics_due=self._metric_buffer.is_due(urgent=boundary is not Boundary.STEP or bool(stop or signal)),
         )
+
+    def _take_names(self, agreed: Vote, action: Action) -> tuple[str, ...]:
+        """The names that any rank was asked to give to this boundary's checkpoint. Collective."""
+        names, self.requested_names = self.requested_names, set()
+        if ordered := agreed.save_ordered and action is Action.CHECKPOINT:
+            names |= {save.name for save in self._link.saves if save.name}
+            self._link.saves.clear()
+        return tuple(sorted(set().union(*self._group.gather([*names])))) if agreed.save_requested or ordered else ()
 
     def _needs_every_rank(self, boundary: Boundary) -> bool:
         """Whether to wait here for absent ranks. A lost host may never return, so an epoch may end without it."""

@@ -36,6 +36,7 @@ class Vote(NamedTuple):
     exit_requested: int  # by the daemon: after a signal, or to let a host join
     finish_requested: int  # by `job.stop`
     save_requested: int  # by `job.save`
+    save_ordered: int  # by `perdure save`, which can wait for a better boundary
     checkpoint_due: int
     snapshot_not_due: int
     mid_accumulation: int  # there are gradients that the optimizer has yet to use
@@ -82,7 +83,7 @@ def decide(boundary: Boundary, agreed: Vote) -> Action:
         return Action.SNAPSHOT
     if agreed.other_boundary_saves or agreed.should_wait:
         return Action.NOTHING
-    if agreed.checkpoint_due and not agreed.writer_busy:
+    if agreed.save_ordered or (agreed.checkpoint_due and not agreed.writer_busy):
         return Action.CHECKPOINT
     if agreed.snapshot_not_due:
         return Action.NOTHING

@@ -1,43 +1,69 @@
-"""Telling the user when a resumed script sets a new hyperparameter, since the saved value overrides it."""
+"""Finds the hyperparameters that a resumed script sets anew, and reports or applies them (`--on-changed-settings`)."""
 
 from collections.abc import Collection, Iterable
+from typing import Any
 
-from perdure.engine.tracking.adapters import Stateful
-from perdure.events import Emit, Notice, printable
+from perdure.engine.tracking import adapters, new_settings
+from perdure.engine.tracking.adapters import Stateful, schedules
+from perdure.engine.tracking.new_settings import AsBuilt
+from perdure.errors import shortened
+from perdure.events import Emit, Notice, SettingsChanged, printable
 
 Settings = dict[str, str]
+
+_FUNCTIONS = ":functions"  # ends the key of a digest of a scheduler's functions, which no state holds
+_MAX_SUMMARY = 2000
 
 
 class Hyperparameters:
     """Remembers the hyperparameters that the run first set, and compares a resumed script's with them."""
 
-    def __init__(self, first: dict[str, Settings], emit: Emit) -> None:
-        self.first = first  # as first set: under "NAME" if before `job.track`, or "LOOP/NAME" if before that loop
+    def __init__(self, emit: Emit, applies: bool) -> None:
+        # As first set, or last applied: under "NAME" if before `job.track`, or "LOOP/NAME" if before that loop.
+        self.first: dict[str, Settings] = {}
         self._emit = emit
+        self._applies = applies
         self._last_seen: dict[str, Settings] = {}
         self._ids: dict[str, int] = {}  # the ids of the objects that `_last_seen` was read from
+        # What is to be applied is kept, since a survivor may go back to a state from before it was.
+        self._built: dict[str, AsBuilt] = {}
+        self._assigned: dict[tuple[str, str], dict[str, Any]] = {}  # after `job.track`, by loop and name
 
     def before_restore(self, adapter: Stateful) -> None:
-        """Report settings that differ from those that the run began with. Call it in `job.track`."""
-        now = adapter.settings()
+        """Take note of an object as the script has made it. Call it in `job.track`."""
+        now = _as_text(adapter.settings())
         first = self.first.setdefault(adapter.name, now)
+        functions = "" if adapter.scheduled is None else schedules.describe(adapter.target)
+        if functions:
+            self.first.setdefault(adapter.name + _FUNCTIONS, {"": functions})
+        if self._applies:
+            self._built[adapter.name] = AsBuilt.of(adapter, functions)
+            return
         for key in now:
             if first.get(key, now[key]) != now[key]:
                 self._announce(f"{adapter.name}'s {key} began as {first[key]} and is now set to {now[key]}")
 
+    def after_early_restore(self, adapter: Stateful) -> None:
+        """Let the rest of the script's set-up see the new settings, since it may build other objects from them."""
+        if built := self._built.get(adapter.name):
+            if isinstance(adapter, adapters.Optimizer):
+                new_settings.prepare_for_a_scheduler(adapter, built, self._changed(adapter.name))
+            elif isinstance(adapter, adapters.Value):
+                self._apply_to_values(adapter)
+
     def remember(self, objects: Iterable[Stateful]) -> None:
         """Note the present settings, so that `before_loop` can tell which ones the script has assigned since."""
         for adapter in objects:
-            self._last_seen[adapter.name], self._ids[adapter.name] = adapter.settings(), id(adapter.target)
+            self._last_seen[adapter.name], self._ids[adapter.name] = _as_text(adapter.settings()), id(adapter.target)
 
     def before_loop(self, loop: str, objects: Collection[Stateful], *, to_be_restored: bool) -> None:
-        """Record the settings assigned before `loop`. If a restore is about to override them, report the new ones."""
+        """Record the settings assigned before `loop`. If a restore is about to override them, find the new ones."""
         # A script that repeats a structural change makes new objects, and a new scheduler sets its optimizer's
         # learning rate. Neither means that the user has changed a setting.
         new = [adapter for adapter in objects if self._ids.get(adapter.name) != id(adapter.target)]
         made_anew = {id(target) for adapter in new for target in (adapter.target, adapter.scheduled)}
         for adapter in objects:
-            now, key = adapter.settings(), f"{loop}/{adapter.name}"
+            now, key = _as_text(values := adapter.settings()), f"{loop}/{adapter.name}"
             last = self._last_seen.get(adapter.name, now)
             assigned = {name: value for name, value in now.items() if last.get(name, value) != value}
             if not to_be_restored:
@@ -48,10 +74,85 @@ class Hyperparameters:
             earlier = [settings for place, settings in self.first.items() if place.endswith(f"/{adapter.name}")]
             for name, value in assigned.items():
                 at_first = [settings[name] for settings in earlier if name in settings]
-                if value not in at_first and (at_first or id(adapter.target) not in made_anew):
-                    self._announce(
-                        f"{adapter.name}'s {name} was saved as {last[name]}, and is set to {value} after track"
-                    )
+                if value in at_first or (not at_first and id(adapter.target) in made_anew):
+                    continue
+                change = f"{adapter.name}'s {name} was saved as {last[name]}, and is set to {value} after track"
+                if isinstance(adapter, adapters.Value):  # that may be state, such as a count of starts
+                    self._announce(change, may_apply=False)
+                elif self._applies:
+                    self._assigned.setdefault((loop, adapter.name), {})[name] = values[name]
+                else:
+                    self._announce(change)
 
-    def _announce(self, change: str) -> None:
-        self._emit(Notice(printable(f"{change}; the saved state wins")))
+    def apply(self, objects: Collection[Stateful], step: int) -> bool:
+        """Put the script's new settings into the restored objects, and return whether there were any."""
+        objects = [each for each in objects if (built := self._built.get(each.name)) and built.is_of(each)]
+        changes = [text for each in objects if isinstance(each, adapters.Value) for text in self._record_values(each)]
+        for optimizer in (each for each in objects if isinstance(each, adapters.Optimizer)):
+            changes += self._apply_to_optimizer(optimizer, [each for each in objects if each.schedules(optimizer)])
+        for adapter in objects:
+            changes += self._apply_assigned(adapter)
+        if changes:
+            summary = f"from step {step:,} on, the script's new settings hold: {'; '.join(changes)}"
+            self._emit(SettingsChanged(step, printable(shortened(summary, _MAX_SUMMARY))))
+        return bool(changes)
+
+    def _changed(self, name: str) -> dict[str, Any]:
+        """The settings that the script has given an object, and that differ from the run's."""
+        first, now = self.first.get(name, {}), self._built[name].settings
+        return {key: value for key, value in now.items() if first.get(key, repr(value)) != repr(value)}
+
+    def _record(self, name: str, applied: dict[str, Any]) -> list[str]:
+        first = self.first.get(name, {})
+        self.first[name] = first | _as_text(applied)
+        return [f"{name}'s {key} goes from {first[key]} to {value!r}" for key, value in applied.items()]
+
+    def _apply_to_values(self, adapter: Stateful) -> dict[str, Any]:
+        """A container may hold state too, so only the values that training has left alone are taken for settings."""
+        first, saved = self.first.get(adapter.name, {}), _as_text(adapter.settings())
+        new = {key: value for key, value in self._changed(adapter.name).items() if saved.get(key) == first[key]}
+        adapter.change_settings(new)
+        return new
+
+    def _record_values(self, adapter: Stateful) -> list[str]:
+        applied = self._apply_to_values(adapter)
+        for key in self._changed(adapter.name).keys() - applied.keys():
+            self._announce(f"{adapter.name}'s {key} is set anew, but training has changed it", may_apply=False)
+        return self._record(adapter.name, applied)
+
+    def _apply_to_optimizer(self, optimizer: adapters.Optimizer, schedulers: list[Stateful]) -> list[str]:
+        changed = {each.name: self._changed(each.name) for each in (optimizer, *schedulers)}
+        functions = {each.name + _FUNCTIONS: {"": self._built[each.name].functions} for each in schedulers}
+        rewritten = [key.removesuffix(_FUNCTIONS) for key, now in functions.items() if self.first.get(key, now) != now]
+        if not any(changed.values()) and not rewritten:
+            return []
+        if not schedulers and new_settings.has_a_scheduler(optimizer):
+            for key in [key for key in changed[optimizer.name] if new_settings.is_a_rate(key)]:
+                del changed[optimizer.name][key]
+                self._announce(
+                    f"{optimizer.name}'s {key} is set anew, but its scheduler is not tracked", may_apply=False
+                )
+        new_settings.apply(optimizer, schedulers, self._built, changed, self.first.get(optimizer.name, {}))
+        self.first |= functions
+        changes = [text for name, applied in changed.items() for text in self._record(name, applied)]
+        changes += [f"{name} has a new function" for name in rewritten]
+        rates = ", ".join(f"{float(group['lr']):.6g}" for group in optimizer.target.param_groups if "lr" in group)
+        return changes + [f"that makes {optimizer.name}'s learning rate {rates}"] * bool(schedulers)
+
+    def _apply_assigned(self, adapter: Stateful) -> list[str]:
+        changes = []
+        for loop, name in (key for key in self._assigned if key[1] == adapter.name):
+            known = self.first.setdefault(f"{loop}/{name}", {})
+            new = {key: value for key, value in self._assigned[loop, name].items() if known.get(key) != repr(value)}
+            adapter.change_settings(new)
+            known |= _as_text(new)
+            changes += [f"{name}'s {key} is set to {value!r}" for key, value in new.items()]
+        return changes
+
+    def _announce(self, change: str, *, may_apply: bool = True) -> None:
+        advice = ", unless you give --on-changed-settings=apply" * may_apply
+        self._emit(Notice(printable(f"{change}; the saved state wins{advice}")))
+
+
+def _as_text(settings: dict[str, Any]) -> Settings:
+    return {key: repr(value) for key, value in settings.items()}

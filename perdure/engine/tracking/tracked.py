@@ -35,7 +35,7 @@ class Tracked:
     place in the script's loops where the state was captured.
     """
 
-    def __init__(self, group: Group, weights: Weights | None, emit: Emit, exact: bool) -> None:
+    def __init__(self, group: Group, weights: Weights | None, emit: Emit, exact: bool, apply_settings: bool) -> None:
         self.exact = exact
         self.position = Position()
         self.at_rest = False  # the newest snapshot was taken at the end of a loop
@@ -47,10 +47,11 @@ class Tracked:
         self.standing_by = False  # this process is a standby, which learns only later which state it resumes from
         self.await_state: Callable[[], None] = lambda: None  # returns once it has
         self.on_arrival: Callable[[], None] = lambda: None  # called at the resume point, after the restore
+        self.on_new_settings: Callable[[], None] = lambda: None  # called there if the script's have been applied
         self._group = group
         self._emit = emit
         self._changes = StructureChanges(registry, {}, emit)
-        self._hyperparameters = Hyperparameters({}, emit)
+        self._hyperparameters = Hyperparameters(emit, apply_settings)
         self._restorer: Restorer | None = None  # until the script has reached the resume point
         self._weights = weights  # what a new run starts from; None once the first loop has begun
         self._unloaded: list[adapters.Stateful] = []  # new objects that wait for `restore_early`
@@ -269,6 +270,7 @@ class Tracked:
         elif restorer and name in restorer.saved:
             error = restorer.restore_early(adapter)
             _log.debug("early restore of %s: %s", name, error or "done")
+            self._hyperparameters.after_early_restore(adapter)
             if error and isinstance(adapter, adapters.Module):
                 reason = str(error).partition(": ")[2].partition("; ")[0] or str(error)
                 self._emit(Notice(printable(f"{name} is restored only when its loop is reached, since {reason}")))
@@ -300,6 +302,8 @@ class Tracked:
                 self._unclaimed[name] = saved.load(name)
                 self._emit(Notice(printable(f"{name} was saved but is not tracked now; it is kept until it is")))
         saved.close()
+        if self._hyperparameters.apply(self.objects.values(), saved.source.id.step):
+            self.on_new_settings()
         _log.debug("restored step %d; waiting for the other ranks", saved.source.id.step)
         self.on_arrival()
         self._group.barrier()

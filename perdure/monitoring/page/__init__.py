@@ -1,8 +1,15 @@
-"""The status page, as one HTML document with its style and script inline. It fetches only /status."""
+"""The status page, as one HTML document with its styles and scripts inline. It fetches only /status and /curves.
+
+`uplot/` holds the files of uPlot 1.6.32 as its authors publish them, with their MIT licence.
+"""
 
 import base64
 import hashlib
 from importlib.resources import files
+
+
+def _read(*names: str) -> str:
+    return "\n".join(files(__name__).joinpath(name).read_text("utf-8") for name in names)
 
 
 def _hash_source(text: str) -> str:
@@ -10,9 +17,10 @@ def _hash_source(text: str) -> str:
 
 
 # Read at import, so that serving the page never waits for a disk.
-_HTML, _STYLE, _SCRIPT = (files(__name__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
+_STYLE = _read("uplot/uPlot.min.css", "page.css")
+_SCRIPT = '"use strict";\n' + _read("uplot/uPlot.iife.min.js", "dom.js", "wording.js", "charts.js", "page.js")
 
-TEXT = _HTML.replace("<style>", f"<style>{_STYLE}").replace("<script>", f"<script>{_SCRIPT}")
+TEXT = _read("page.html").replace("<style>", f"<style>{_STYLE}").replace("<script>", f"<script>{_SCRIPT}")
 # The Content-Security-Policy: a browser runs this script and no other, whatever a traceback or a name may hold.
 _INLINE = f"style-src {_hash_source(_STYLE)}; script-src {_hash_source(_SCRIPT)}"
 POLICY = f"default-src 'none'; connect-src 'self'; img-src data:; {_INLINE}"

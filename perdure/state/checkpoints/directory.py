@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import suppress
 
 import msgspec
 import xxhash
@@ -11,10 +10,11 @@ import xxhash
 from perdure.errors import Damaged, UsageError, ignoring
 from perdure.events import Emit, Notice, printable
 from perdure.state.cadence import Retention
+from perdure.state.checkpoints.catalog import Catalog
 from perdure.state.checkpoints.deduplication import without_spares
 from perdure.state.checkpoints.folders import Folder, Unavailable
 from perdure.state.checkpoints.frozen_files import write_frozen
-from perdure.state.checkpoints.lineage import Lineage, Owners
+from perdure.state.checkpoints.lineage import Owners
 from perdure.state.checkpoints.retention import first_of_each_period, kept_for_good, newest_by_name, worth_keeping
 from perdure.state.format.checksums import File, write_with_checksums
 from perdure.state.format.layout import read_contents
@@ -34,17 +34,12 @@ class _Receipt(msgspec.Struct):
     frozen: dict[int, File] = {}
 
 
-class Checkpoints:
-    """The checkpoints in the folder `root`.
-
-    The *kept history* is those that no later generation has rolled back (see `Lineage.kept`). No other is ever
-    restored.
-    """
+class Checkpoints(Catalog):
+    """A `Catalog` that can also be written to."""
 
     def __init__(self, root: Folder, record_owner: Callable[[int], None] | None = None) -> None:
         """`record_owner` is called with a generation before anything of that generation is written."""
-        self.root = root
-        self.lineage = Lineage(root / ".lineage")
+        super().__init__(root)
         self._record_owner = record_owner
 
     def begin_generation(self, generation: int, restored: SnapshotId | None) -> None:
@@ -52,23 +47,6 @@ class Checkpoints:
         if self._record_owner:
             self._record_owner(generation)
         self.lineage.record(generation, restored)
-
-    def next_generation(self) -> int:
-        """A generation number that nothing here has used, so that nothing is ever overwritten."""
-        return max([self.lineage.newest_generation(), *(id.generation for id in self._ids())]) + 1
-
-    def history(self) -> list[SnapshotId]:
-        """The committed checkpoints of the kept history, newest first."""
-        committed = self.lineage.marked("committed")
-        return [id for id in self.lineage.kept(self._ids()) if id in committed or self.is_committed(id)]
-
-    def manifests(self) -> list[Manifest]:
-        """The manifests of `history`, without the damaged ones."""
-        manifests = []
-        for id in self.history():
-            with ignoring(Damaged):
-                manifests.append(self.open(id).manifest)
-        return manifests
 
     def newest_good(
         self, emit: Emit, advice: str = "; --fresh starts over", *, thorough: bool = True
@@ -105,18 +83,6 @@ class Checkpoints:
             newest = max(once_committed).name
             raise UsageError(f"the checkpoints in {self.root} have gone, the newest being {newest}{advice}")
         return None
-
-    def open(self, id: SnapshotId) -> Checkpoint:
-        checkpoint = Checkpoint.open(self.root / id.name)
-        if checkpoint.manifest.id != id:
-            raise Damaged(f"{FILE_NAME} is that of {checkpoint.manifest.id.name}")
-        return checkpoint
-
-    def is_committed(self, id: SnapshotId) -> bool:
-        with suppress(FileNotFoundError, NotADirectoryError):  # a normal answer, and writers poll for it
-            (self.root / id.name).size(FILE_NAME)
-            return True
-        return False
 
     def write(
         self, files: Files, part: Part, replicated: Iterable[bytes], frozen: Iterable[bytes] = ()
@@ -161,6 +127,12 @@ class Checkpoints:
         _log.debug("adding the names %s to %s", names, id.name)
         checkpoint = Checkpoint(folder, msgspec.structs.replace(manifest, names=sorted({*manifest.names, *names})))
         checkpoint.write_manifest()
+        return checkpoint
+
+    def name(self, id: SnapshotId, name: str) -> Checkpoint:
+        """Give `name` to a committed checkpoint, and point its link there."""
+        checkpoint = self.add_names(id, [name])
+        self.root.link(name, id.name)
         return checkpoint
 
     def link_names(self, manifests: Sequence[Manifest]) -> None:
@@ -313,9 +285,11 @@ class Checkpoints:
         (self.root / id.name).remove(FILE_NAME)  # first, so that a half-deleted checkpoint is never chosen
         self.root.remove(id.name)
 
-    def _ids(self) -> list[SnapshotId]:
-        """The ids of all checkpoint folders, committed or not, newest first."""
-        return sorted(filter(None, map(SnapshotId.parse, self.root.names())), reverse=True)
+
+def describe_saved(checkpoint: Checkpoint) -> str:
+    manifest = checkpoint.manifest
+    named = f" as {', '.join(manifest.names)}" if manifest.names else ""
+    return printable(f"step {manifest.id.step:,} is saved{named}, in {checkpoint.folder}")
 
 
 def _names(ids: Iterable[SnapshotId]) -> list[str]:

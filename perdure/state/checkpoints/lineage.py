@@ -8,7 +8,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import xxhash
 from msgspec import Struct
@@ -20,13 +20,22 @@ from perdure.state.snapshots.records import SnapshotId
 
 _log = logging.getLogger(__name__)
 
-_ORIGIN_RECORD = re.compile(r"g(\d+)-from-(.+)")
+_ORIGIN_RECORD = re.compile(r"g(\d+)-from-(.+?)(?:-rollback-skip-(\d+))?")
 _OWNER_RECORD = re.compile(r"owner-g(\d+)-run-(\w+)-job-(\w*)-last-([1-9]\d*|)-every-([\w.]*)")
 
 # committed: distinguishes a checkpoint that has lost its manifest from one that never had one.
 # kept: never deleted, because of --keep-every.
-# pinned: never deleted, because a flag named it or the settings that kept it are unknown.
+# pinned: never deleted, because a flag named it, a roll-back found it, or the settings that kept it are unknown.
 Mark = Literal["committed", "kept", "pinned"]
+
+
+class _Origin(NamedTuple):
+    """The record of what one generation began from."""
+
+    generation: int
+    start: SnapshotId | None
+    skip: int | None  # None unless `perdure rollback` chose the start; then, how many batches are skipped after it
+    name: str
 
 
 class Owner(Struct, frozen=True):
@@ -96,6 +105,14 @@ class Lineage:
         )
         self._folder.write(f"g{generation}-from-{restored.name if restored else 'start'}", [])
 
+    def record_rollback(self, generation: int, target: SnapshotId, skip: int) -> None:
+        _log.debug("recording that generation %d goes back to %s, and skips %d batches", generation, target.name, skip)
+        self._folder.write(f"g{generation}-from-{target.name}-rollback-skip-{skip}", [])
+
+    def skipped_steps(self) -> list[tuple[int, int]]:
+        """The ranges of steps, as start and stop, whose batches the roll-backs on the run's present path skip."""
+        return [(it.start.step, it.start.step + it.skip) for it in self._in_effect() if it.start and it.skip]
+
     def mark(self, mark: Mark, id: SnapshotId) -> None:
         _log.debug("marking %s as %s", id.name, mark)
         self._folder.write(f"{mark}-{id.name}", [])
@@ -123,7 +140,7 @@ class Lineage:
         return None
 
     def generations(self) -> set[int]:
-        return {generation for generation, _, _ in self._records()}
+        return {record.generation for record in self._records()}
 
     def newest_generation(self) -> int:
         return max([-1, *self.generations(), *(owner.since for owner in self.owners().records)])
@@ -133,16 +150,16 @@ class Lineage:
 
         This also excludes whatever a stale group of hosts writes after it has been replaced.
         """
-        records = self._records()
+        records = self._in_effect()
 
         def rolled_back(id: SnapshotId) -> bool:
-            return any(later > id.generation and (start is None or start < id) for later, start, _ in records)
+            return any(it.generation > id.generation and (it.start is None or it.start < id) for it in records)
 
         return [id for id in ids if not rolled_back(id)]
 
     def forget_up_to(self, generation: int) -> None:
         """Delete the records of generations before `generation`. Call it once none of their checkpoints is left."""
-        for recorded, _, name in self._records():
+        for recorded, _, _, name in self._records():
             if recorded < generation:
                 _log.debug("deleting the record %s: no checkpoint that old is left", name)
                 self._folder.remove(name)
@@ -158,6 +175,21 @@ class Lineage:
                 if all(other.run_id != owner.run_id for other in owners.records if other != owner):
                     self._folder.remove(f"run-{owner.run_id}")
 
-    def _records(self) -> list[tuple[int, SnapshotId | None, str]]:
+    def _in_effect(self) -> list[_Origin]:
+        """The records, less those between a roll-back and its target. That is how one roll-back undoes another."""
+        records, in_effect = sorted(self._records(), key=lambda record: record.generation, reverse=True), []
+        newest = records[0].generation if records else 0
+        for record in records:
+            if record.generation > newest:
+                continue
+            if record.skip is not None and record.start:
+                # The host that planned it was lost, and another planned this generation without it.
+                if any(it.generation == record.generation and it.start != record.start for it in records):
+                    continue
+                newest = record.start.generation
+            in_effect.append(record)
+        return in_effect
+
+    def _records(self) -> list[_Origin]:
         matches = filter(None, map(_ORIGIN_RECORD.fullmatch, self._folder.names()))
-        return [(int(match[1]), SnapshotId.parse(match[2]), match[0]) for match in matches]
+        return [_Origin(int(it[1]), SnapshotId.parse(it[2]), int(it[3]) if it[3] else None, it[0]) for it in matches]

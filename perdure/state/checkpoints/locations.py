@@ -23,7 +23,7 @@ def find_folder(location: str) -> Checkpoints | None:
     folder = open_folder(location)
     names = folder.names()
     if "run.json" in names and folder.is_local and (record := read_record(Path(str(folder)))):
-        return Checkpoints(open_folder(record.checkpoint_dir) if record.checkpoint_dir else folder / "checkpoints")
+        return Checkpoints(open_folder(record.checkpoints_of(Path(str(folder)))))
     return Checkpoints(folder) if holds_a_run(folder) else None
 
 

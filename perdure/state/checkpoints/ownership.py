@@ -35,10 +35,11 @@ _RECONNECT_TIME = 3.0  # seconds that a surviving host of this job needs to find
 
 
 class Beginning(NamedTuple):
-    """A launch's first generation number, and the state that it starts from, if any."""
+    """A launch's first generation number, the state that it starts from, and the steps whose batches it skips."""
 
     generation: int
     past: Checkpoint | Start | None
+    skipped: list[tuple[int, int]]
 
 
 class Ownership:
@@ -65,7 +66,8 @@ class Ownership:
 
         def begin() -> Beginning:
             self.acquire()
-            return Beginning(self.next_generation(), self.find_resume_state(thorough=thorough))
+            generation, past = self.next_generation(), self.find_resume_state(thorough=thorough)
+            return Beginning(generation, past, self.checkpoints.lineage.skipped_steps())
 
         for text in self._settings.notices:
             self._notify_once(text)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from typing import Annotated, NamedTuple, NoReturn
 import msgspec
 from msgspec import Meta, Struct
 
-from perdure.errors import Damaged
+from perdure.errors import Damaged, UsageError
 from perdure.run.directory import decode_versioned
 from perdure.state.checkpoints.folders import Folder, Unavailable
 from perdure.state.format.checksums import File, VerifiedFile, verify_contents
@@ -28,6 +29,15 @@ _MAX_MANIFEST_SIZE = 1 << 26
 # for damaged is eventually deleted.
 _WRONG_KIND = (IsADirectoryError, NotADirectoryError)
 _FILES_AT_ONCE = 4
+
+
+def checked_name(name: str) -> str:
+    """`name`, if a checkpoint can have it. Raises UsageError otherwise."""
+    if not isinstance(name, str) or not re.match(NAME_PATTERN, name):
+        raise UsageError(
+            f"{name!r:.200} cannot name a checkpoint: use up to 100 letters, digits and _ . = + -, and not step-N"
+        )
+    return name
 
 
 class Manifest(Struct, frozen=True, omit_defaults=True):

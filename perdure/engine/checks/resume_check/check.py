@@ -91,7 +91,6 @@ class ResumeCheck:
 
     def report(self) -> None:
         """Report the earliest difference, and forget the first attempts: later steps would differ too. Collective."""
-        assert self._step_log
         found = {rank: Divergence(*it) for rank, it in enumerate(self._group.gather(self._found)) if it}
         rank = min(found, key=lambda rank: found[rank].step)
         step, differed, description, cause = found[rank]
@@ -101,8 +100,13 @@ class ResumeCheck:
             f"the likely cause is that {cause}"
         )
         self._emit(ResumeDiverged(step, rank, differed, summary))
+        self.forget_first_attempts()
+
+    def forget_first_attempts(self) -> None:
+        """Compare no more with the steps so far, since those that are redone are known to differ."""
         self._found = None
-        self._step_log.clear()
+        if self._step_log:
+            self._step_log.clear()
 
     def close(self) -> None:
         """Release the step log's descriptor now. This object is in a cycle, which is collected only much later."""

@@ -1,13 +1,17 @@
 """`Stateful`, the base class of all adapters, and what the adapters share."""
 
+import operator
 from collections import Counter
 from collections.abc import Mapping
+from copy import copy
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from perdure.engine import libraries
+from perdure.engine.libraries import Kind
 from perdure.engine.tracking.adapters import schedules
 from perdure.engine.tracking.adapters.containers import attributes_of, has_attributes
 from perdure.errors import UsageError
@@ -122,18 +126,30 @@ class Stateful:
         """Restore from a file that a script saved without perdure, in which no tensor is sharded."""
         self.restore(saved)
 
-    def settings(self) -> dict[str, str]:
-        """Return the target's current hyperparameters, so that the user can be told when a restore overrides one."""
+    def settings(self) -> dict[str, Any]:
+        """Return the target's current hyperparameters, so that a restore can tell which ones the user has changed."""
         state = self.state() if self.scheduled is not None else None
         found = scalars(state) if isinstance(state, Mapping) else {}
-        return {
-            key: value for key, value in found.items() if LAST_LR_KEY not in key
-        }  # that is an output, not a setting
+        return {key: value for key, value in found.items() if LAST_LR_KEY not in key}  # that one is an output
+
+    def change_settings(self, new: Mapping[str, Any]) -> None:
+        """Give some of the `settings` new values."""
+        if new:
+            self.restore(with_scalars(self.state(), new))
+
+    def schedules(self, optimizer: "Stateful") -> bool:
+        """Whether the target is a scheduler of that optimizer, or of a library's wrapper around it."""
+        return self.scheduled is not None and self.scheduled.param_groups is optimizer.target.param_groups
+
+    @property
+    def unwrapped(self) -> Any:
+        """The target or, if that is Accelerate's wrapper around a scheduler, the scheduler."""
+        return self.target.scheduler if libraries.kind_of(self.target) is Kind.ACCELERATE_SCHEDULER else self.target
 
     @property
     def scheduled(self) -> torch.optim.Optimizer | None:
         """If the target is a scheduler, of any library, the optimizer whose learning rates it sets."""
-        optimizer = getattr(self.target, "__dict__", {}).get("optimizer")
+        optimizer = getattr(self.unwrapped, "__dict__", {}).get("optimizer")
         is_scheduler = hasattr(self.target, "step") and not hasattr(self.target, "param_groups")
         return optimizer if is_scheduler and hasattr(optimizer, "param_groups") else None
 
@@ -142,21 +158,37 @@ class Stateful:
         return UsageError(f"the saved state does not fit {self.name}: {reason}")
 
 
-def scalars(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> dict[str, str]:
+def scalars(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> dict[str, Any]:
     """The numbers, strings and short lists of numbers in `values`, by their dotted paths."""
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in values.items():
         value = list(value.elements()) if isinstance(value, Counter) and key == "milestones" else value
         value = attributes_of(value) if has_attributes(value) else value
         if value is None or isinstance(value, int | float | str):
-            found[f"{prefix}{key}"] = repr(value)
+            found[f"{prefix}{key}"] = value
         elif not isinstance(value, dict | list | tuple) or len(value) > _MAX_SETTING_ITEMS:
             continue
         elif not isinstance(value, dict) and all(isinstance(item, int | float) for item in value):
-            found[f"{prefix}{key}"] = repr(value)
+            found[f"{prefix}{key}"] = copy(value)
         elif depth < _MAX_SETTING_DEPTH:
             found |= scalars(value if isinstance(value, dict) else dict(enumerate(value)), f"{prefix}{key}.", depth + 1)
     return found
+
+
+def with_scalars(value: Any, new: Mapping[str, Any], path: str = "") -> Any:
+    """A copy of `value` that has the `new` values at their paths, as `scalars` gives those."""
+    if path in new:
+        return copy(new[path])
+    prefix = path and f"{path}."
+    if not any(key.startswith(prefix) for key in new):
+        return value
+    if isinstance(value, list | tuple):
+        items = [with_scalars(item, new, f"{prefix}{index}") for index, item in enumerate(value)]
+        return items if isinstance(value, list) else getattr(type(value), "_make", tuple)(items)
+    changed, assign = copy(value), object.__setattr__ if has_attributes(value) else operator.setitem
+    for key, item in (attributes_of(value) if has_attributes(value) else value).items():
+        assign(changed, key, with_scalars(item, new, f"{prefix}{key}"))
+    return changed
 
 
 def some(keys: set[str]) -> str:

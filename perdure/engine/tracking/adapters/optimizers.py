@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import xxhash
 from torch import nn
 
 from perdure import torch_private
-from perdure.engine.tracking.adapters.base import SET_UP, Models, Stateful, scalars, some
+from perdure.engine.tracking.adapters.base import SET_UP, Models, Stateful, scalars, some, with_scalars
 from perdure.engine.tracking.adapters.in_place import loading_in_place
 from perdure.errors import UsageError
 from perdure.state.format import optimizer_state, shards
@@ -132,11 +133,18 @@ class Optimizer(Stateful):
         self._undo_casts(saved)
         torch_private.mark_as_stepped(self.target)
 
-    def settings(self) -> dict[str, str]:
-        groups = self.target.param_groups
+    def setting_name(self, key: str, group: int) -> str:
+        return f"{key} of group {group}" if len(self.target.param_groups) > 1 else key
+
+    def change_settings(self, new: Mapping[str, Any]) -> None:
+        for index, group in enumerate(self.target.param_groups):
+            names = {key: self.setting_name(key, index) for key in scalars(group)}
+            group.update(with_scalars(group, {key: new[name] for key, name in names.items() if name in new}))
+
+    def settings(self) -> dict[str, Any]:
         return {
-            f"{key} of group {index}" if len(groups) > 1 else key: value
-            for index, group in enumerate(groups)
+            self.setting_name(key, index): value
+            for index, group in enumerate(self.target.param_groups)
             for key, value in scalars(group).items()
             if key != "initial_lr"
         }

@@ -60,9 +60,9 @@ class Value(Stateful):
         elif merger.merge(self.target, saved) is not self.target:
             raise self.mismatch(f"it was saved as {_describe(saved)} and is now {_describe(self.target)}")
 
-    def settings(self) -> dict[str, str]:
+    def settings(self) -> dict[str, Any]:
         state = self.state()
-        return {k: v for k, v in scalars(state).items() if v != repr(MEMBER)} if isinstance(state, dict) else {}
+        return {k: v for k, v in scalars(state).items() if v != MEMBER} if isinstance(state, dict) else {}
 
 
 class Merger:
