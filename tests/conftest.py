@@ -1,18 +1,20 @@
 import json
 import os
+import shutil
 import signal
 from contextlib import ExitStack
 
 import pytest
 from filelock import FileLock
 from hypothesis import settings
+from playwright.sync_api import expect, sync_playwright
 
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.cluster import Cluster  # noqa: E402
 from tests.support.etcd import Etcd  # noqa: E402
 from tests.support.forked import Forked  # noqa: E402
-from tests.support.launch import CLASSIFIER, Host  # noqa: E402
+from tests.support.launch import CLASSIFIER, Host, unavailable  # noqa: E402
 from tests.support.minio import Minio  # noqa: E402
 
 # A shell ignores it in what it starts in the background, and every process here would inherit that.
@@ -56,6 +58,19 @@ def minio(tmp_path_factory):
 @pytest.fixture
 def cluster(host, etcd):
     return Cluster(host, etcd())
+
+
+@pytest.fixture
+def page():
+    """A tab of a real browser, which reaches no host but this one."""
+    program = shutil.which(os.environ.get("CHROMIUM", "chromium")) or unavailable("there is no chromium")
+    quiet = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with sync_playwright() as playwright:
+        page, errors = playwright.chromium.launch(executable_path=program, args=quiet).new_page(has_touch=True), []
+        page.on("pageerror", errors.append)
+        expect.set_options(timeout=60_000)
+        yield page
+        assert errors == []
 
 
 @pytest.fixture

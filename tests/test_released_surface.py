@@ -10,6 +10,7 @@ import inspect
 import json
 import os
 import re
+import shutil
 import typing
 from contextlib import suppress
 from pathlib import Path
@@ -149,7 +150,11 @@ def a_run_with_one_recovery():
 
 async def fetch_routes(folder):
     """Each route's status, content type and text, from a real server with no workers behind it."""
-    run_dir = mock.Mock(journal=lambda host: folder / "events.jsonl")
+    checkpoints = shutil.copytree(RELEASED.parent / "format-2" / "checkpoints", folder / "checkpoints")
+    (manifest,) = checkpoints.glob("*/manifest.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"names": ["best"]}))
+    (folder / "metrics.jsonl").write_text('{"step": 1, "loss": 1.0}\n')
+    run_dir = mock.Mock(journal=lambda host: folder / "events.jsonl", path=folder, checkpoints=str(checkpoints))
     monitor = Monitor(run_dir, "host", True, Redactor([]))
     for number, event in enumerate(a_run_with_one_recovery(), 1):
         monitor.emit(msgspec.structs.replace(event, time=event.time + number))

@@ -83,7 +83,9 @@ def _look_at(where: str | None) -> tuple[Any, list[str]]:
             where = str(ROOT)
     if where.startswith(("http://", "https://")):
         try:
-            return (status := msgspec.json.decode(_ask(where))), list(status_text.describe(status, "RUN"))
+            return (status := msgspec.json.decode(_ask(where))), list(
+                status_text.describe(status, status.get("run_dir") or "RUN")
+            )
         except (msgspec.DecodeError, RecursionError, LookupError, TypeError, ValueError, AttributeError):
             raise UsageError(f"what answers at {where} is not a daemon of perdure's") from None
     path = Path(where).expanduser()

@@ -10,6 +10,7 @@ from perdure.monitoring.clock import Activity, Clock
 RecoveryStage = Literal["regrouping", "fetching", "setup", "restoring"]
 
 _SPANS, _FAILURES, _WRITES, _TRACEBACK = 600, 50, 12, 8000
+_LEAST_REDONE = 10.0  # seconds that get a span of their own; the journal's samples are no finer
 _ENDS_STAGE: dict[type, RecoveryStage] = {
     events.Restarting: "regrouping",
     events.GenerationStarted: "fetching",
@@ -38,7 +39,7 @@ class RunHistory(Struct):
     """Call it with each event. Hosts send it to each other, so that it outlives any one of them."""
 
     clock: Clock = field(default_factory=Clock)
-    timeline: list[tuple[float, Activity | Literal["stalled"]]] = []  # when each span began
+    timeline: list[tuple[float, Activity | Literal["stalled", "redone"]]] = []  # when each span began
     failures: list[Failure] = []
     divergences: list[events.ResumeDiverged] = []
     changes: list[events.RolledBack | events.SettingsChanged] = []
@@ -52,8 +53,11 @@ class RunHistory(Struct):
             self.clock.end_launch()
             self.recovering = False
             self._note_activity()
+        redone = self.clock.wasted["redone"]
         self.clock(event)
         self._note_activity()
+        if (redone := self.clock.wasted["redone"] - redone) >= _LEAST_REDONE:
+            self._mark_as_redone(redone)
         match event:
             case events.LoopStarted():
                 self.uses_perdure = event.uses_perdure
@@ -79,6 +83,17 @@ class RunHistory(Struct):
         elif clock.time and before != clock.activity:
             self.timeline.append((clock.time, clock.activity))
         del self.timeline[:-_SPANS]
+
+    def _mark_as_redone(self, seconds: float) -> None:
+        """Repaint the last `seconds` of training, now that its steps turn out not to be kept."""
+        timeline = self.timeline
+        for index in reversed(range(len(timeline) - 1)):
+            (start, activity), end = timeline[index], timeline[index + 1][0]
+            if activity == "training" and seconds < end - start:
+                timeline.insert(index + 1, (end - seconds, "redone"))
+                return
+            if activity == "training":
+                timeline[index], seconds = (start, "redone"), seconds - (end - start)
 
     def _follow_recovery(self, failure: Failure, event: events.Event) -> None:
         if stage := _ENDS_STAGE.get(type(event)):

@@ -115,6 +115,8 @@ def sentence(event: events.Event) -> str | None:
             return f"rank {rank} on {host} keeps up again"
         case events.HealthCheckFailed(host, problem, advice):
             return f"{host} has failed a health check: {problem}; {advice}"
+        case events.StopRequested("perdure stop"):
+            return "told to stop: saving and stopping"
         case events.StopRequested(signal):
             return f"{signal}: saving and stopping"
         case events.RunEnded(_, text) | events.Notice(text) | events.Waiting(text):

@@ -24,7 +24,7 @@ class Progress:
         self.seated = leads  # whether it is in the group, and not a spare
         self.seats: list[events.Seat] = []
         self.state = "starting"
-        self.run_id = ""
+        self.run_id = self.run_dir = ""
         self.uses_perdure = True  # False once the script has trained without calling `perdure.init`
         self.world_size = 0
         self.hosts = 0
@@ -62,7 +62,7 @@ class Progress:
                 self.state, self.summary, self._stepped_at, self._resuming = "starting", None, None, None
                 self.restarts, self.recoveries_in_place, self.absent_ranks = 0, 0, []
             case events.RunStarted():
-                self.run_id, self.world_size = event.run_id, event.world_size
+                self.run_id, self.run_dir, self.world_size = event.run_id, event.run_dir, event.world_size
                 self.summary = None
                 self.checkpoint_step = event.checkpoint_step
                 self.step = event.checkpoint_step or 0

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -10,7 +9,7 @@ from contextlib import ExitStack, suppress
 
 import msgspec
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from perdure import events
 from perdure.cli import status
@@ -19,7 +18,7 @@ from perdure.monitoring import journal
 from perdure.monitoring.clock import Clock
 from perdure.monitoring.history import RunHistory
 from perdure.run.redaction import Redactor
-from tests.support.launch import PERDURE, unavailable
+from tests.support.launch import PERDURE
 
 MARKUP = "<img src=x onerror='window.harmed=1'></script>\x1b[2J"
 SECRETS = ["of-the-job", "on-the-command-line", "in-an-address"]
@@ -35,16 +34,6 @@ SCRIPT = f"""
         if os.path.exists("enough"):
             job.stop()
 """
-
-
-@pytest.fixture
-def page():
-    program = shutil.which(os.environ.get("CHROMIUM", "chromium")) or unavailable("there is no chromium")
-    quiet = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=program, args=quiet).new_page()
-        expect.set_options(timeout=60_000)
-        yield page
 
 
 def start(host):
@@ -66,7 +55,7 @@ def test_a_restart_appears_on_the_page_without_a_reload_and_text_stays_text(host
 
     host.write("fail", "")
     expect(page.locator("#failures")).to_contain_text("Back from memory")
-    page.get_by_text("Stack").click()
+    page.get_by_text("Stack", exact=True).click()
     shown = page.locator("#steps").inner_text()
     expect(page.locator("#steps")).not_to_have_text(shown)
     expect(page.locator("#failures pre")).to_be_visible()  # an update leaves it open
@@ -77,13 +66,13 @@ def test_a_restart_appears_on_the_page_without_a_reload_and_text_stays_text(host
     assert page.evaluate("[window.loadedOnce, window.harmed, document.images.length]") == [True, None, 0]
     page.set_viewport_size({"width": 360, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") == 360
-    assert not complaints and requests == {f"{run.url}/", f"{run.url}/status"}
+    assert not complaints and requests == {f"{run.url}/{route}" for route in ("", "status", "status?wait", "curves")}
 
     live = host.launch(*PERDURE, "status", run.url, env={"no_proxy": "*"}).finish().output
     replies = [run.get(route)[1] for route in ("/status", "/events", "/progress", "/metrics")]
     host.write("enough", "")
     output = run.finish().output
-    expect(page.locator("#state")).to_have_text("no answer")
+    expect(page.locator("#state")).to_have_text("finished")
     ended = host.launch(sys.executable, "-X", "importtime", "-m", "perdure", "status", "run").finish().output
     assert "  training\n" in live and "  finished (" in ended and " torch\n" not in ended and " msgspec\n" in ended
     for text in (live, ended):
@@ -150,7 +139,7 @@ def test_status_of_a_killed_run_says_so_and_passes_over_a_damaged_manifest(tmp_p
     (damaged / "manifest.json").write_text("{")
     assert status.main([str(tmp_path)]) == 0
     shown = capsys.readouterr().out
-    assert "so it may have been killed" in shown and "checkpoints" not in shown
+    assert "killed (no daemon is left" in shown and "checkpoints" not in shown
 
 
 def test_secrets_are_known_by_their_names_and_other_words_are_left_alone(monkeypatch):
@@ -193,10 +182,11 @@ def test_every_second_is_accounted_for():
     for event in a_run(200, fails_every=102):
         history(event)
     seconds = dict.fromkeys(Clock().seconds, 0) | {"starting": 3, "training": 207, "recovering": 3}
-    assert history.clock.seconds == seconds and history.clock.wasted == pytest.approx({"snapshots": 2.02, "redone": 7})
+    assert history.clock.seconds == seconds and history.clock.wasted == pytest.approx(
+        {"snapshots": 2.02, "redone": 7, "stalled": 0}
+    )
     assert history.clock.goodput == pytest.approx((200 - 2.02) / 213)
     assert history.failures[0].stages == {"regrouping": 0.25, "fetching": 0.75, "setup": 1.5, "restoring": 0.5}
-    assert [step for step, _ in history.curves["loss"].points] == list(range(1, 201))
     for event in a_run(1, 9):
         history(msgspec.structs.replace(event, time=event.time + 313))
     assert history.clock.seconds["down"] == 100 and [kind for _, kind in history.timeline][-4:] == [
@@ -215,6 +205,26 @@ def test_what_a_killed_launch_had_not_saved_is_no_goodput(saved, redone):
     for event in (*killed, *again, *[events.Resumed(saved, "storage", None, time=2000)] * bool(saved)):
         history(event)
     assert (history.clock.wasted["redone"], history.clock.seconds["down"]) == (redone, 897)
+    assert (1103 - redone, "redone") in history.timeline
+
+
+def test_a_stall_is_booked_once_whether_it_ends_in_a_step_or_in_a_restart():
+    history = RunHistory()
+    for event in (
+        *list(a_run(10, fails_every=999))[:-1],
+        events.StallChanged(True, 10, time=1023),
+        events.Progressed(11, 0, 0, 99, {}, time=1043),
+        events.StallChanged(False, time=1043.2),
+        events.StallChanged(True, 10, time=1053),
+        events.GenerationEnded("failure", time=1103),
+        events.Waiting("for the rendezvous", time=1104),
+        events.WorkerFailed(0, "host", "hang", "it hung", "", time=1103),
+        events.Restarting(1, 11, 0, time=1204),
+        events.GenerationStarted(1, [1], True, 1, 1, 1, time=1204),
+    ):
+        history(event)
+    assert history.clock.wasted == pytest.approx({"snapshots": 0.1, "stalled": 90, "redone": 0})
+    assert history.clock.seconds["training"] == 100
 
 
 def test_a_script_with_checkpoints_of_its_own_is_not_taken_to_start_over():
@@ -258,6 +268,3 @@ def test_a_long_runs_journal_is_bounded_and_still_tells_its_story(tmp_path, monk
         told(event)
     assert told.failures == live.failures and told.timeline == live.timeline
     assert told.clock.wasted == pytest.approx(live.clock.wasted, rel=0.01)
-    for history in (live, told):
-        steps = [step for step, _ in history.curves["loss"].points]
-        assert len(steps) <= 300 and steps[0] < 3000 and steps[-1] == 30_000

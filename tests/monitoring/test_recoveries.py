@@ -121,4 +121,10 @@ def test_the_job_is_seen_to_train_while_all_ranks_of_its_leader_are_absent(host)
     ended = json.loads(host.launch(*PERDURE, "status", "run", "--json").finish().output)
     assert (ended["step"], ended["restarts"], ended["recoveries_in_place"], ended["absent_ranks"]) == (24, 1, 1, [])
     activities = [activity for _, activity in ended["timeline"]]
-    assert activities[activities.index("training") :][:5] == ["training", "recovering"] * 2 + ["training"]
+    assert activities[activities.index("training") :][:5] == [
+        "training",
+        "recovering",
+        "training",
+        "regrouping",
+        "training",
+    ]

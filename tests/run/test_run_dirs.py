@@ -2,6 +2,7 @@
 
 import json
 import socket
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
@@ -147,3 +148,23 @@ def test_each_refusal_is_one_line_and_exit_2_and_changes_nothing(host):
     before = host.stored()
     (line,) = refusal(CLASSIFIER)
     assert "format version 99" in line
+
+
+def test_an_edit_continues_a_run_that_gave_up_but_not_one_that_finished(host):
+    script = """
+        import perdure
+        for step in perdure.init().steps(total=6):
+            assert step != 4
+    """
+
+    def launch_edited(text, code=0):
+        return host.launch(*PERDURE, "run", "--http-port=0", host.write("train.py", text)).finish(code).output
+
+    launch_edited(script, code=1)
+    mended = launch_edited(script.replace("!= 4", "< 9"))
+    assert "continuing the run that gave up, after the change to the text" in mended and "--fresh starts over" in mended
+    assert "resumed at step" in mended and len(list(host.folder.glob("perdure-runs/*"))) == 1
+    (folder,) = host.folder.glob("perdure-runs/*")
+    edited = Launch.describe(str(path := host.write("train.py", "pass")), path, [])
+    with chdir(host.folder):
+        assert default_run_dir(edited)[0].name != folder.name

@@ -157,6 +157,13 @@ class Host:
     def run(self, *words, code=0, **options):
         return self.start(*words, **options).finish(code)
 
+    def command(self, *words, code=0, **options):
+        """The output of a command such as `perdure save`."""
+        return self.launch(*PERDURE, *words, **options).finish(code).output
+
+    def status(self, where="run", **options):
+        return json.loads(self.command("status", "--json", where, **options))
+
     def write(self, name, text):
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -58,7 +58,8 @@ class Chart {
     const axis = { font: AXIS_FONT, stroke: () => colour("faint"), grid: lines, ticks: { ...lines, size: 4 } };
     const labels = (format) => (_, values) => values.map((value) => (value === null ? "" : format(value)));
     const widest = (_, texts) => 14 + 7.5 * Math.max(3, ...(texts ?? []).map((text) => text.length));
-    const alone = (plot) => plot.data[1].flatMap((_, at, all) => ((all[at - 1] ?? all[at + 1] ?? null) === null ? at : []));
+    // A value between two gaps has no line, so it gets a dot.
+    const alone = ({ data: [, all] }) => [...all.keys()].filter((at) => (all[at - 1] ?? all[at + 1]) == null);
     this.#plot?.destroy();
     const options = {
       ...this.#size(),
@@ -68,7 +69,7 @@ class Chart {
         y: this.#isLogarithmic ? { distr: 3 } : {},
       },
       axes: [
-        { ...axis, size: 28, space: 80, incrs: WHOLE_STEPS, values: labels(count) },
+        { ...axis, size: 28, space: 64, incrs: WHOLE_STEPS, values: labels(count) },
         { ...axis, size: widest, values: labels(figure) },
       ],
       series: [{}, { stroke: () => colour("blue"), width: 1.5, points: { show: false, size: 4, filter: alone } }],
@@ -99,9 +100,12 @@ class Chart {
       for (const [from, to] of stretches) ctx.rect(at(from) - 1, bbox.top, at(to) - at(from) + 2, bbox.height);
       ctx.fill();
     };
-    const next = (index) => (this.#points[index + 1]?.[1] === null ? index + 1 : index);
+    const stretchFrom = ([step, value], index) => {
+      const next = this.#points[index + 1];
+      return value === null && [step, next?.[1] === null ? next[0] : step];
+    };
     ctx.globalAlpha = 0.3;
-    fill("red", this.#points.flatMap(([step, value], index) => (value === null ? [[step, this.#points[next(index)][0]]] : [])));
+    fill("red", this.#points.map(stretchFrom).filter(Boolean));
     fill("violet", this.#charts.marks.map((step) => [step, step]));
     ctx.restore();
   }
@@ -118,7 +122,8 @@ class Chart {
 
   #showReadout() {
     const point = this.#points[this.#indexPointedAt()];
-    update(this.#readout, ...(point ? [node("b", {}, figure(point[1])), faint(` at step ${count(point[0])}`)] : ["–"]));
+    if (point) update(this.#readout, node("b", {}, figure(point[1])), faint(` at step ${count(point[0])}`));
+    else update(this.#readout, "–");
   }
 
   #moveCursorTo(index) {

@@ -37,11 +37,12 @@ function showProgress(job) {
   update($("steps"), unbroken(`Step ${count(job.step)}`), faint(` ${total}epoch\u00a0${count(job.epoch)}`));
   $("bar").firstElementChild.style.width = percent(share);
   const ranks = `${absent ? `${count(job.world_size - absent)} of ` : ""}${count(job.world_size)}`;
+  const restarts = count(job.restarts_in_all);
   const figures = {
     "Time left": job.eta_seconds !== null && duration(job.eta_seconds),
     Pace: rate > 0 && (rate >= 1 ? `${rate.toFixed(1)}\u00a0steps/s` : `${duration(1 / rate)} a\u00a0step`),
     Goodput: job.goodput !== null && `${(100 * job.goodput).toFixed(1)}%`,
-    [inPlace ? "Recoveries" : "Restarts"]: count(job.restarts_in_all) + (inPlace ? ` (${count(inPlace)} in place)` : ""),
+    [inPlace ? "Recoveries" : "Restarts"]: restarts + (inPlace ? ` (${count(inPlace)} in place)` : ""),
     Ranks: `${ranks} on ${plural(job.hosts, "host")}`,
     "Last checkpoint": checkpoint && `step\u00a0${count(checkpoint.step)}`,
   };
@@ -51,11 +52,11 @@ function showProgress(job) {
 
 function showTimeline(job) {
   const start = job.timeline[0]?.[0] ?? job.time, length = Math.max(job.time - start, 1e-3);
-  const at = (time) => percent((time - start) / length);
+  const widthOf = (seconds) => percent(seconds / length), at = (time) => widthOf(time - start);
   const spans = job.timeline.map(([from, kind], index) => {
     return { from, kind, seconds: Math.max(0, (job.timeline[index + 1]?.[0] ?? job.time) - from) };
   });
-  const bar = ({ from, kind, seconds }) => node("i", { kind, style: { left: at(from), width: percent(seconds / length) } });
+  const bar = ({ from, kind, seconds }) => node("i", { kind, style: { left: at(from), width: widthOf(seconds) } });
   const mark = ({ time }) => time >= start && node("b", { kind: "recovering", style: { left: at(time) } });
   update($("timeline"), ...spans.map(bar), ...job.failures.map(mark));
   update($("period"), unbroken(moment(start)), unbroken(`${duration(length)} later`));
@@ -63,7 +64,8 @@ function showTimeline(job) {
   const kept = Math.max(0, job.seconds.training - sum(job.wasted_seconds));
   const seconds = { ...job.seconds, ...job.wasted_seconds, training: kept };
   const used = Object.keys(USES).filter((kind) => seconds[kind] >= 0.001);
-  update($("budget"), ...used.map((kind) => node("li", { kind, key: kind }, `${USES[kind]} `, faint(duration(seconds[kind])))));
+  const total = (kind) => node("li", { kind, key: kind }, `${USES[kind]} `, faint(duration(seconds[kind])));
+  update($("budget"), ...used.map(total));
 
   const listed = ({ from, kind, seconds }) => {
     const what = `${kind === "training" ? kind : USES[kind]} for ${duration(seconds)} `;
@@ -77,23 +79,24 @@ function card(kind, title, { time, summary }, ...details) {
   return node("article", { key: `${time} ${title}` }, heading, node("p", {}, summary), ...details);
 }
 
-function failureCard(failure) {
+function failureCard(failure, run) {
   const note = (key, ...children) => node("p", { className: "faint", key }, ...children);
   const how = failure.in_place ? "in place" : `from ${failure.tier}`;
   const redone = `${plural(failure.steps_redone ?? 0, "step")} redone (${timesOf(failure.stages)})`;
-  const command = `perdure logs RUN --rank=${failure.rank} --generation=${failure.generation}`;
+  const which = `--rank=${failure.rank} --generation=${failure.generation}`;
   const stack = node("pre", { tabIndex: 0 }, failure.traceback);
   return card(
     "recovering", failure.cause, failure,
     failure.why_restart && note("why", `Every worker restarted, since ${failure.why_restart}`),
     failure.tier && note("outcome", `Back ${how} in ${duration(sum(failure.stages))}, ${redone}`),
-    failure.generation !== null && note("logs", "Its output: ", node("code", {}, command)),
+    failure.generation !== null && note("logs", "Its output: ", node("code", {}, `perdure logs ${run} ${which}`)),
     failure.traceback && node("details", {}, node("summary", {}, "Stack"), stack),
   );
 }
 
 function showFailures(job) {
-  const toCard = (entry) => (entry.differed ? card("redone", "resume diverged", entry) : failureCard(entry));
+  const run = shellWord(job.run_dir || "RUN");
+  const toCard = (entry) => (entry.differed ? card("redone", "resume diverged", entry) : failureCard(entry, run));
   const entries = [...job.failures, ...job.divergences].sort((one, other) => other.time - one.time);
   update($("failures"), ...(entries.length ? entries.map(toCard) : [faint("None so far.")]));
 }
@@ -109,9 +112,9 @@ function rankRow(rank, seat, absent) {
   const stages = STAGES.filter((stage) => times?.[stage]);
   const part = (stage) => node("i", { kind: stageKind(stage), style: { width: percent(times[stage] / sum(times)) } });
   const pace = absent.includes(rank) ? tag("absent") : slow ? tag("slow") : faint(times ? duration(sum(times)) : "");
-  const inWords = timesOf(Object.fromEntries(stages.map((stage) => [stage, times[stage]])));
+  const inWords = node("p", { className: "faint" }, timesOf(times ?? {}));
   const bar = node("div", { className: "stages" }, ...stages.map(part));
-  return node("div", { className: "rank" }, faint(unbroken(`rank ${rank}`)), bar, pace, node("p", { className: "faint" }, inWords));
+  return node("div", { className: "rank" }, faint(unbroken(`rank ${rank}`)), bar, pace, inWords);
 }
 
 function showHosts(job) {
@@ -121,8 +124,9 @@ function showHosts(job) {
     const troubles = ["storage", "rendezvous"].filter((what) => seat[`${what}_up`] === false);
     const tags = [...troubles.map((what) => tag("slow", `no ${what}`)), !hasEnded && tag(seat.state ?? "no answer")];
     const name = node("span", {}, node("b", {}, seat.name), pid && faint(` pid\u00a0${pid}`));
-    const ranks = Array.from({ length: seat.ranks }, (_, index) => rankRow(seat.first_rank + index, seat, job.absent_ranks));
-    return node("article", { key: seat.id }, row(name, node("span", {}, ...tags)), ...ranks);
+    const ranks = Array.from({ length: seat.ranks }, (_, index) => seat.first_rank + index);
+    const rows = ranks.map((rank) => rankRow(rank, seat, job.absent_ranks));
+    return node("article", { key: seat.id }, row(name, node("span", {}, ...tags)), ...rows);
   });
   const hasHost = (rank) => job.seats.some(({ first_rank, ranks }) => rank >= first_rank && rank < first_rank + ranks);
   const hostless = job.absent_ranks.filter((rank) => !hasHost(rank)).map((rank) => rankRow(rank, {}, job.absent_ranks));

@@ -5,6 +5,7 @@ const count = (number) => number.toLocaleString("en");
 const plural = (number, noun) => `${count(number)}\u00a0${noun}${number === 1 ? "" : "s"}`;
 const percent = (share) => `${100 * share}%`;
 const moment = (time) => new Date(1000 * time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+const shellWord = (text) => (/^[\w./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
 
 // A logged value, which is null if it was NaN or infinite. A count, such as of tokens, keeps all its digits.
 function figure(value) {
