@@ -4,7 +4,9 @@ import platform
 import re
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib import metadata
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -18,6 +20,7 @@ from perdure.state.snapshots.memory import free_memory
 from perdure.state.snapshots.records import FEWEST_SLOTS, SLOTS
 
 _LEAST_SHARED_MEMORY = 1 << 30
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def versions() -> Iterator[Result]:
@@ -100,3 +103,17 @@ def memory(state_size: int | None) -> Iterator[Result]:
     if shared < _LEAST_SHARED_MEMORY:
         text = f"/dev/shm has {size(shared)} free; snapshots do not use it, but loader workers and NCCL do"
         yield warning(text, "give Docker --shm-size, or mount an emptyDir with `medium: Memory` there")
+    if _oom_kills_the_group():
+        text = "memory.oom.group is set, so one worker's OOM kill also ends the daemon, and its snapshots are lost"
+        yield warning(text, "on Kubernetes 1.32 or later, set singleProcessOOMKill: true in the kubelet's config")
+
+
+def _oom_kills_the_group() -> bool:
+    """Whether this process's cgroup (v2), or one above it, has all its processes killed together."""
+    with suppress(OSError):
+        for own in re.findall(r"^0::/(.*)", _OWN_CGROUPS.read_text(), re.MULTILINE):
+            for group in (Path(own), *Path(own).parents):  # a container may see its own group at the root
+                with suppress(OSError):  # the file exists only under cgroup v2's memory controller
+                    if (_CGROUPS / group / "memory.oom.group").read_text().strip() == "1":
+                        return True
+    return False

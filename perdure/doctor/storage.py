@@ -56,7 +56,8 @@ def _locks(file: Path, path: Path) -> Result:
             lock.admit_others()
             second = subprocess.run([sys.executable, "-P", "-c", _SECOND_JOB, file], capture_output=True, text=True)
     except OSError as error:
-        return failed(f"cannot lock a file in {path}: {error.strerror}", advice)
+        cause = error.__cause__ if isinstance(error.__cause__, OSError) else error  # without the lock's own advice
+        return failed(f"cannot lock a file in {path}: {cause.strerror}", advice)
     if second.stdout.strip() != "refused":
         return failed(f"a lock in {path} does not keep a second job out", advice)
     if local := _LOCAL_LOCKS.intersection(_mount_of(file.parent)[1]):

@@ -87,4 +87,9 @@ class JobLock:
             fcntl.lockf(self._file, kind | fcntl.LOCK_NB, 1, byte)
         except (BlockingIOError, PermissionError):
             return False
+        except OSError as error:  # ENOLCK, ENOSYS or EOPNOTSUPP, whose own words do not say what is missing
+            self.close()
+            cause = f"its file system gives no POSIX locks (fcntl: {error.strerror})"
+            advice = "mount it with them (Lustre: -o flock; NFSv3: a running lock service), or give another --run-dir"
+            raise OSError(error.errno, f"{cause}; {advice}") from error
         return True

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import fcntl
+import os
 import re
 import socket
 import sys
@@ -15,6 +16,9 @@ from perdure.daemon.rendezvous.settings import Settings
 from perdure.doctor import estimates, rendezvous, storage
 from perdure.doctor import host as host_checks
 from perdure.doctor.recovery import TinyJob
+from perdure.errors import UsageError
+from perdure.run.directory import RunDir
+from perdure.run.launch import Launch
 from perdure.state.cadence import Interval
 from perdure.state.sizes import parse_size
 from tests.support.etcd import free_port
@@ -106,6 +110,37 @@ def test_a_file_system_without_working_locks_fails(tmp_path, monkeypatch, error,
     monkeypatch.setattr(fcntl, "lockf", lock)
     (result,) = storage.run_directory(tmp_path)
     assert verdicts([result]) == ["FAILED"] and text in result.text
+
+
+@pytest.mark.parametrize("error", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
+def test_a_run_is_refused_a_file_system_without_locks_and_told_why(tmp_path, monkeypatch, error):
+    def lock(*_):
+        raise OSError(error, os.strerror(error))
+
+    monkeypatch.setattr(fcntl, "lockf", lock)
+    with pytest.raises(UsageError, match=rf"gives no POSIX locks \(fcntl: {os.strerror(error)}\); mount it"):
+        RunDir(tmp_path, Launch.describe("", None, []))
+
+
+@pytest.mark.parametrize(
+    ("own", "groups", "warned"),
+    [
+        ("0::/", {".": 1}, True),
+        ("0::/pods/one", {"pods": 1, "pods/one": 0}, True),
+        ("0::/pods/one", {"pods/one": 0, "pods/other": 1}, False),
+        ("4:memory:/pods/one\n0::/", {}, False),
+    ],
+)
+def test_a_cgroup_that_is_oom_killed_as_a_whole_gets_a_warning(tmp_path, monkeypatch, own, groups, warned):
+    (tmp_path / "own").write_text(f"{own}\n")
+    for group, value in groups.items():
+        (tmp_path / group).mkdir(parents=True, exist_ok=True)
+        (tmp_path / group / "memory.oom.group").write_text(f"{value}\n")
+    monkeypatch.setattr(host_checks, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host_checks, "_OWN_CGROUPS", tmp_path / "own")
+    assert (
+        verdicts(each for each in host_checks.memory(None) if "memory.oom.group" in each.text) == ["warning"] * warned
+    )
 
 
 @pytest.mark.soak
