@@ -3,6 +3,7 @@
 import logging
 import math
 from collections import deque
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,14 @@ from perdure.run.metrics_rows import Row
 _log = logging.getLogger(__name__)
 
 _MAX_ATTACHED = 1000
+_SHARED_STEP = "perdure/step"  # in shared mode W&B numbers the rows itself, so the job's step is one of the values
 
 
 class WandB(Logger):
     """Logs to one Weights & Biases run, however often the job restarts. `client` is the `wandb.Run`.
 
-    Any rank may create it, and only rank 0 logs.
+    Any rank may create it, and only rank 0 logs. With `mode="shared"`, the job's step is logged as `perdure/step`,
+    which is the x-axis of the job's charts.
 
     Args:
         **options: Keywords for `wandb.init`. `id` defaults to `job.run_id`, and `dir` to the run directory.
@@ -34,6 +37,8 @@ class WandB(Logger):
         self._options = {name: value for name, value in options.items() if value is not None}
         self._attached: deque[tuple[int, dict[str, Any]]] = deque(maxlen=_MAX_ATTACHED)
         self._held = -1
+        self._shared = False
+        self._charted: set[str] = set()  # the names that have the job's step as their x-axis
 
     def attach(self, /, **media: Any) -> None:
         """Log media with the values of the current step. Any rank may call it, and only rank 0's are logged.
@@ -55,13 +60,15 @@ class WandB(Logger):
         self.client = run = self._library.init(**{"id": run_id, "dir": run_dir, "resume": "allow"} | self._options)
         if run.offline:
             _set_earlier_starts_aside(Path(run.dir).parent, run.id)
-        self._held = int(run.step) - 1
+        self._shared, self._charted = run.settings.mode == "shared", {_SHARED_STEP}
+        # `run.step` raises in shared mode. A resumed run's summary has the last value of each name.
+        self._held = int(run.summary.get(_SHARED_STEP, -1)) if self._shared else int(run.step) - 1
         return self._held
 
     def write(self, rows: list[Row]) -> None:
         for step, values in rows:
             self._log_attached(step)
-            self.client.log(values, step=step, commit=True)
+            self._send(values, step, commit=True)
             self._held = step
 
     def close(self) -> None:
@@ -72,7 +79,17 @@ class WandB(Logger):
         while self._attached and self._attached[0][0] <= until:
             step, media = self._attached.popleft()
             if step > self._held:
-                self.client.log(media, step=step, commit=False)
+                # Without `step=`, an open row would be merged into a later step's.
+                self._send(media, step, commit=self._shared and step < until)
+
+    def _send(self, values: Mapping[str, Any], step: int, *, commit: bool) -> None:
+        if not self._shared:
+            self.client.log(values, step=step, commit=commit)
+            return
+        for name in values.keys() - self._charted:  # not "*", which would cover the other writers' charts too
+            self.client.define_metric(name, step_metric=_SHARED_STEP)
+            self._charted.add(name)
+        self.client.log({**values, _SHARED_STEP: step}, commit=commit)
 
 
 def _set_earlier_starts_aside(folder: Path, id: str) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -71,6 +72,48 @@ def test_curves_do_not_double_back_and_have_no_gaps(host):
     assert readers.tensorboard_points(host.run_dir / "tensorboard", "direct") == [(s, 1) for s in range(5, 61, 5)]
     assert readers.wandb_points(host.run_dir, "note") == [(55, 54), (60, 59)]
     assert {record.run.run_id for record in readers.wandb_records(host.run_dir)} == {"", run_id}
+
+
+class SharedRun:
+    """An offline run that acts as one in shared mode, which needs W&B's server. `summary` is what that would resume."""
+
+    settings = SimpleNamespace(mode="shared")
+
+    def __init__(self, run, summary):
+        self._run = run
+        run.summary.update(summary)
+
+    def __getattr__(self, name):
+        assert name != "step", "shared mode cannot read the step"
+        return getattr(self._run, name)
+
+    def log(self, data, step=None, commit=None):
+        self._run.log(data, commit=commit)
+
+
+def logging_to_a_shared_run(job, summary):
+    import wandb
+
+    init = wandb.init
+    wandb.init = lambda **options: SharedRun(init(**options | {"mode": "offline"}), summary)
+    logger = job.log_to(perdure.WandB(mode="shared"))
+    for _ in job.steps(range(10)):
+        if job.step % 2:
+            job.log(loss=job.step)
+        if job.step in (0, 4, 7):
+            logger.attach(note=job.step)
+
+
+@pytest.mark.parametrize("held", [pytest.param(None, marks=pytest.mark.soak), 4])
+def test_a_shared_wandb_run_gets_the_jobs_steps_as_values_and_none_twice(forked, held):
+    forked.run(logging_to_a_shared_run, summary={"perdure/step": held} if held else {})
+    assert "failed" not in forked.output
+    rows = [row for _, row in readers.wandb_history(forked.run_dir)]
+    for name, steps in {"loss": (2, 4, 6, 8, 10), "note": (1, 5, 8)}.items():
+        points = [(row["perdure/step"], row[name]) for row in rows if name in row]
+        assert points == [(step, step - 1) for step in steps if step > (held or 0)]
+    axes = {record.metric.name: record.metric.step_metric for record in readers.wandb_records(forked.run_dir)}
+    assert axes["loss"] == axes["note"] == "perdure/step"
 
 
 class Troubled(perdure.Logger):
