@@ -1,4 +1,4 @@
-# Each alert has an entry in runbook.md, and a test in alerts_test.yml.
+# Each alert has an entry in runbook.md, and a test in alerts_test.yml. ../kubernetes/alerts.yaml has a copy of them.
 groups:
   - name: perdure
     rules:
@@ -25,7 +25,7 @@ groups:
       - alert: PerdureShortOfHosts
         expr: |
           max by (job) (perdure_state{state="waiting"}) == 1
-          unless max by (job) (perdure_state{state=~"running|training"}) == 1
+          unless max by (job) (perdure_state{state=~"running|training|stalled|regrouping|recovering|stopping"}) == 1
         for: 5m
         labels: {severity: warning}
         annotations:

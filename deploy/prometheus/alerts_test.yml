@@ -36,6 +36,18 @@ tests:
       - {series: 'perdure_state{state="training", job="sick"}', values: 0x20}
       - {series: 'perdure_state{state="waiting", job="well"}', values: 1x20}
       - {series: 'perdure_state{state="training", job="well"}', values: 1x20}
+      - {series: 'perdure_state{state="stalled", job="sick"}', values: 0x20}
+      - {series: 'perdure_state{state="waiting", job="a spare, and stalled"}', values: 1x20}
+      - {series: 'perdure_state{state="stalled", job="a spare, and stalled"}', values: 1x20}
+      - {series: 'perdure_state{state="regrouping", job="sick"}', values: 0x20}
+      - {series: 'perdure_state{state="waiting", job="a spare, and regrouping"}', values: 1x20}
+      - {series: 'perdure_state{state="regrouping", job="a spare, and regrouping"}', values: 1x20}
+      - {series: 'perdure_state{state="recovering", job="sick"}', values: 0x20}
+      - {series: 'perdure_state{state="waiting", job="a spare, and recovering"}', values: 1x20}
+      - {series: 'perdure_state{state="recovering", job="a spare, and recovering"}', values: 1x20}
+      - {series: 'perdure_state{state="stopping", job="sick"}', values: 0x20}
+      - {series: 'perdure_state{state="waiting", job="a spare, and stopping"}', values: 1x20}
+      - {series: 'perdure_state{state="stopping", job="a spare, and stopping"}', values: 1x20}
     promql_expr_test:
       - expr: &PerdureShortOfHosts count by (job) (ALERTS{alertname="PerdureShortOfHosts", alertstate="firing"})
         eval_time: 4m
@@ -86,9 +98,12 @@ tests:
   - name: PerdureLowGoodput
     interval: 1m
     input_series:
-      - {series: 'perdure_time_seconds_total{activity="training", job="sick"}', values: 0+50x70}
-      - {series: 'perdure_time_seconds_total{activity="recovering", job="sick"}', values: 0+10x70}
-      - {series: 'perdure_wasted_seconds_total{reason="redone", job="sick"}', values: 0+5x70}
+      - {series: 'perdure_time_seconds_total{activity="training", job="sick"}', values: 0+52x70}
+      # It takes all four kinds of loss to bring this job below the limit.
+      - {series: 'perdure_time_seconds_total{activity="recovering", job="sick"}', values: 0+4x70}
+      - {series: 'perdure_time_seconds_total{activity="regrouping", job="sick"}', values: 0+4x70}
+      - {series: 'perdure_wasted_seconds_total{reason="redone", job="sick"}', values: 0+3x70}
+      - {series: 'perdure_wasted_seconds_total{reason="stalled", job="sick"}', values: 0+3x70}
       - {series: 'perdure_time_seconds_total{activity="training", job="well"}', values: 0+59x70}
       - {series: 'perdure_time_seconds_total{activity="recovering", job="well"}', values: 0+1x70}
       - {series: 'perdure_wasted_seconds_total{reason="redone", job="well"}', values: 0+1x70}

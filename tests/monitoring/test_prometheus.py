@@ -39,6 +39,11 @@ def test_each_alert_fires_and_stays_quiet_and_has_an_entry_in_the_runbook():
     assert re.findall(r"^## (\w+)", ALERTS.with_name("runbook.md").read_text(), re.MULTILINE) == names
 
 
+def test_the_prometheus_operator_gets_the_same_alerts():
+    resource = yaml.safe_load((DEPLOY / "kubernetes" / "alerts.yaml").read_text())
+    assert (resource["kind"], resource["spec"]) == ("PrometheusRule", yaml.safe_load(ALERTS.read_text()))
+
+
 class Prometheus:
     def __init__(self, host, runs):
         self._address = f"127.0.0.1:{free_port()}"
