@@ -19,6 +19,7 @@ x-host: &host
     OMP_NUM_THREADS: "1"
     PERDURE_JOB_SECRET: ${PERDURE_JOB_SECRET:?give the hosts a secret to share}
   depends_on: [etcd]
+  restart: "no"  # any other policy would start a job again after `perdure stop`, or after it has given up
   read_only: true
   shm_size: 1g  # for loader workers and NCCL
   tmpfs: ["/tmp:exec"]  # torch.compile loads the libraries that it builds there

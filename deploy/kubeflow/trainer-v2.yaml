@@ -1,6 +1,6 @@
 # Kubeflow Trainer v2 sets PET_NNODES, PET_NPROC_PER_NODE, PET_NODE_RANK and PET_MASTER_*: a static rendezvous of a
 # fixed size. A pod that is lost is replaced under its old index, while the others wait with the state in memory.
-# It uses the claim and the secret of deploy/kubernetes.
+# It uses the claim, the secret and the pod reaper of deploy/kubernetes.
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainingRuntime
 metadata:
@@ -23,11 +23,19 @@ spec:
               backoffLimit: 20
               podFailurePolicy:
                 rules:
+                  - action: FailJob  # `perdure stop`
+                    onExitCodes: {containerName: node, operator: In, values: [3]}
+                  - action: Ignore
+                    onPodConditions: [{type: DisruptionTarget}]
                   - action: Ignore
                     onExitCodes: {containerName: node, operator: In, values: [130, 138, 143]}
                   - action: FailJob
                     onExitCodes: {containerName: node, operator: In, values: [1, 2]}
               template:
+                metadata:
+                  labels:
+                    app.kubernetes.io/name: perdure
+                    app.kubernetes.io/component: trainer
                 spec:
                   restartPolicy: Never
                   terminationGracePeriodSeconds: 330
@@ -54,5 +62,11 @@ spec:
   trainer:
     numNodes: 2
     numProcPerNode: 1
-    command: [perdure, run, --run-dir=/runs/digits, --shutdown-timeout=300, --http-host=0.0.0.0]
+    command:
+      - perdure
+      - run
+      - --rdzv-conf=join_timeout=86400,read_timeout=86400  # giving up on a pod would fail the job
+      - --run-dir=/runs/digits
+      - --shutdown-timeout=300
+      - --http-host=0.0.0.0
     args: [examples/digits/train.py]

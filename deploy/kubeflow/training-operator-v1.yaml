@@ -1,11 +1,13 @@
 # The v1 training operator sets PET_NNODES and PET_RDZV_* from the elastic policy. The RANK that it gives a pod is
-# replaced for each worker. It uses the etcd, the claim and the secret of deploy/kubernetes.
+# replaced for each worker. It uses the etcd, the claim, the secret and the pod reaper of deploy/kubernetes.
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob
 metadata:
   name: digits
 spec:
   nprocPerNode: "1"
+  runPolicy:
+    cleanPodPolicy: Running  # or a pod that was still pending would start a stopped job again
   elasticPolicy:
     minReplicas: 1
     maxReplicas: 4
@@ -13,10 +15,13 @@ spec:
     rdzvHost: perdure-etcd
     rdzvPort: 2379
     rdzvId: digits
+    rdzvConf:  # giving up on pods or on etcd would fail the job
+      - {key: join_timeout, value: "86400"}
+      - {key: read_timeout, value: "86400"}
   pytorchReplicaSpecs:
     Worker:
       replicas: 2
-      restartPolicy: ExitCode  # which replaces a pod after a signal, and fails the job when perdure gives up
+      restartPolicy: ExitCode  # which replaces a pod after a signal, and fails the job when perdure gives up or stops
       template:
         metadata:
           labels:

@@ -1,11 +1,12 @@
 # One member with no lasting disk is enough: training goes on without it, and the hosts fill an empty one again.
+# Two at once would split the job. A Deployment starts a second one after an eviction, and a StatefulSet does not.
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata:
   name: perdure-etcd
 spec:
   replicas: 1
-  strategy: {type: Recreate}  # two at once would split the job
+  serviceName: perdure-etcd
   selector:
     matchLabels: &labels
       app.kubernetes.io/name: perdure
@@ -16,6 +17,14 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
+      affinity:  # a job that loses a host and etcd together has to wait for etcd
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {app.kubernetes.io/name: perdure, app.kubernetes.io/component: trainer}
       securityContext:
         runAsNonRoot: true
         runAsUser: 1000

@@ -11,8 +11,10 @@ spec:
   successPolicy:
     rules: [{succeededCount: 1}]
   backoffLimit: 20  # for pods that are killed outright, as for want of memory
-  podFailurePolicy:
+  podFailurePolicy:  # with one, only a pod in the phase Failed is replaced: see pod-reaper.yaml
     rules:
+      - action: FailJob  # `perdure stop`, which holds even for a pod that was being evicted
+        onExitCodes: {containerName: trainer, operator: In, values: [3]}
       - action: Ignore
         onPodConditions: [{type: DisruptionTarget}]
       - action: Ignore  # stopped by a signal, with its state handed over
