@@ -167,8 +167,8 @@ def test_a_stopped_kubernetes_job_stays_stopped_and_goes_on_when_it_is_applied_a
     apply(kubernetes, host, TALLY)
     train_on(kubernetes, host, 3)
     daemons = trainers(kubernetes)
-    inside = ["nsenter", f"--target={kubernetes.first_process(min(daemons)).pid}", "--net", "--uts", "--mount"]
-    host.launch(*inside, *PERDURE, "stop", host.folder / "perdure-runs" / "perdure").finish()
+    inside = ["nsenter", f"--target={kubernetes.first_process(min(daemons)).pid}", "--all"]
+    host.launch(*inside, *PERDURE, "stop", host.folder / "perdure-runs" / "perdure")  # it may die with the container
     assert kubernetes.wait_until(lambda: job_status(kubernetes).get("Failed")) == "PodFailurePolicy"
     assert [run.process.returncode for run in daemons.values()] == [3, 3, 3] and len(kubernetes.runs) == 5
 
