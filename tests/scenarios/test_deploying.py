@@ -335,7 +335,9 @@ def slurm_says(network, host):
         return run.output
 
     controller.wait_until(lambda: "2 idle" in says("sinfo", "--format=%D %T"))
-    return says
+    yield says
+    says("scancel", "--partition=all")  # or their slurmstepd would outlive the test
+    wait_for(lambda: not says("squeue", "--noheader"))
 
 
 def slurm_output(host):
