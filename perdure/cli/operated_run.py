@@ -1,13 +1,14 @@
 """What the commands that act on a run share: finding the run, asking its daemons, and locking one that has ended."""
 
 import argparse
+import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from perdure.errors import CommandFailed, CommandParser, Damaged, UsageError, did_you_mean
+from perdure.errors import CommandFailed, CommandParser, Damaged, UsageError, did_you_mean, ignoring
 from perdure.events import printable
 from perdure.monitoring.terminal import inert
 from perdure.run import commands
@@ -23,6 +24,7 @@ POLL_INTERVAL = 0.05
 
 _TIMEOUT = 600.0
 _TAKING_TIMEOUT = 5.0  # for a daemon to take a request, before another is asked
+_PROBE_TIME = 1.0
 _SETTLING_TIME = 30.0  # for a daemon that is starting, or a spare, to become able to act
 
 
@@ -64,6 +66,8 @@ class OperatedRun:
             hint = f"; it holds runs, such as {inside[0]}" if inside else did_you_mean(text, beside)
             raise UsageError(f"{text} is not a run directory, since it has no run.json{hint}")
         self.record = record
+        with ignoring(OSError):  # as for a user who may only read the directory
+            self._refuse_if_locks_are_local()
 
     @property
     def is_live(self) -> bool:
@@ -126,6 +130,16 @@ class OperatedRun:
                     if (answer := call.answer()) or is_gone or is_late or is_ignored:
                         answers[call.daemon] = answer
         return answers
+
+    def _refuse_if_locks_are_local(self) -> None:
+        """A live run would seem to have ended. That shows if a daemon which seems dead takes a request."""
+        others = [each for each in commands.unlocked_daemons(self.path) if each.host != socket.gethostname()]
+        if others and not self.is_live:
+            with closing(Call(self.path, daemon := others[-1], commands.Status(timeout=_PROBE_TIME))) as call:
+                time.sleep(_PROBE_TIME)
+                if not call.withdraw():
+                    cause = f"the locks of {self.path} do not hold between hosts"
+                    raise CommandFailed(f"the run is live, but {cause}; give this command on {daemon.host}")
 
     @contextmanager
     def ended(self) -> Iterator["Checkpoints"]:

@@ -41,6 +41,7 @@ _log = logging.getLogger(__name__)
 
 _EXIT_CODES = {"finished": 0, "gave up": 1, "refused": 2}
 _STOPPED_FOR_GOOD = 3  # neither finished, nor to be started again by a scheduler
+_UNFIT = 4  # this host has failed a health check, which must not make a scheduler fail the job
 
 
 def run(words: Sequence[str], server: ForkServer) -> int:
@@ -96,6 +97,8 @@ def run(words: Sequence[str], server: ForkServer) -> int:
             signal.signal(number, signal.SIG_IGN)
         if ended.outcome == "gave up" and supervisor.plan_events.last_failure:
             _write_error_file(supervisor.plan_events.last_failure, redact)
+        if supervisor.unfit and ended.outcome == "gave up":
+            return _UNFIT
         return _EXIT_CODES.get(
             ended.outcome, _STOPPED_FOR_GOOD if supervisor.stop.by_command else 128 + supervisor.stop.signal
         )

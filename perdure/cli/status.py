@@ -16,7 +16,7 @@ import msgspec
 from perdure.cli import status_text
 from perdure.cli.default_run_dir import ROOT
 from perdure.cli.operated_run import OperatedRun, runs_in, say, whole_number
-from perdure.errors import CommandParser, UsageError, ignoring
+from perdure.errors import CommandFailed, CommandParser, UsageError, ignoring
 from perdure.events import printable
 from perdure.ipc.variables import DEFAULT_PORT
 from perdure.monitoring.curves import Points
@@ -126,7 +126,7 @@ def _from_the_journal(path: Path) -> Recorded:
 def _in_brief(path: Path) -> dict[str, Any]:
     """The fields of the status that a list shows. One run that cannot be read does not spoil the list."""
     status: dict[str, Any] = {"run_id": "", "state": "unknown", "step": 0, "total_steps": None, "time": 0.0}
-    with ignoring(OSError, UsageError):
+    with ignoring(OSError, UsageError, CommandFailed):
         status["time"] = (path / "run.json").stat().st_mtime
         status = _from_a_daemon(path) or _from_the_journal(path).status(Files(None, {}, [], []))
     brief = {key: status.get(key) for key in ("run_id", "state", "summary", "step", "total_steps", "time")}

@@ -104,7 +104,7 @@ class Supervisor:
             stop_the_job=self._stop_the_job,
         )
         self.set_excluded = membership.bar
-        self._unfit = False  # this host has failed a health check
+        self.unfit = False  # this host has failed a health check
         self._own_end: End | None = None  # set once this host has to leave, whatever the other hosts do
 
     def on_signal(self, number: int) -> None:
@@ -178,7 +178,7 @@ class Supervisor:
         try:
             checking.result()
         except Unfit as unfit:
-            self._unfit = True
+            self.unfit = True
             self._emit(events.HealthCheckFailed(events.printable(socket.gethostname()), str(unfit), unfit.advice))
             self._leave(End("gave up", f"this host stays out, since {unfit}"))
 
@@ -244,7 +244,7 @@ class Supervisor:
             is_needless = membership.node_rank is None and not (self.stop.by_command and membership.plan.nodes)
             if is_needless or (membership.cut_off and waited > self._options.rendezvous.ttl):
                 return True
-            if self._unfit and not self.stop.signal:  # another host may still be running its own checks
+            if self.unfit and not self.stop.signal:  # another host may still be running its own checks
                 return False
             # The other hosts need at most this long to end their workers. A single host plans at once.
             return waited > max(1, min(self.stop.grace + 5, self.stop.time_left() + waited))

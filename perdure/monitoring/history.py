@@ -69,7 +69,9 @@ class RunHistory(Struct):
             case events.ResumeDiverged():
                 self.divergences = [*self.divergences, event][-_FAILURES:]
             case events.RolledBack() | events.SettingsChanged():
-                self.changes = [*self.changes, event][-_FAILURES:]
+                # A failure before the next snapshot has the same settings applied again.
+                earlier = [it for it in self.changes[-1:] if it.summary != event.summary]
+                self.changes = [*self.changes[:-1], *earlier, event][-_FAILURES:]
             case events.Restarting():
                 self.restarts += 1
         if self.recovering:

@@ -81,10 +81,19 @@ class Answer(Struct, frozen=True):
 
 def living_daemons(run_dir: Path) -> list[Daemon]:
     """The run's daemons, oldest first."""
+    return _recorded(run_dir, locked=True)
+
+
+def unlocked_daemons(run_dir: Path) -> list[Daemon]:
+    """Those that were killed, and those on other hosts if the file system's locks do not hold between hosts."""
+    return _recorded(run_dir, locked=False)
+
+
+def _recorded(run_dir: Path, *, locked: bool) -> list[Daemon]:
     daemons = []
     for name in sorted(_names(run_dir / "daemons")):
         with ignoring(OSError, msgspec.DecodeError):
-            if is_locked(record := run_dir / "daemons" / name / _RECORD):
+            if is_locked(record := run_dir / "daemons" / name / _RECORD) == locked:
                 daemons.append(msgspec.json.decode(record.read_bytes(), type=Daemon))
     return daemons
 

@@ -35,7 +35,7 @@ def test_a_kill_waits_for_no_device_test_and_a_lost_gpu_ends_the_run_with_its_st
     nvml.raise_xid(1, 79)
     (host.folder / "hold").unlink()
     reason = "GPU 1 reported Xid 79 (it fell off the bus)"
-    assert f"this host stays out, since {reason}; step 6 is saved" in run.finish(1).output
+    assert f"this host stays out, since {reason}; step 6 is saved" in run.finish(4).output
     assert [event["problem"] for event in host.events("HealthCheckFailed")] == [reason]
     assert host.checkpoint_steps() == [6] and len(host.events("GenerationStarted")) == 2
 
@@ -59,7 +59,7 @@ def test_survivors_wait_in_place_while_a_suspect_gpu_is_tested(host):
 @pytest.mark.soak
 @pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA works here")
 def test_a_host_whose_driver_has_failed_does_not_take_part(host):
-    output = start_with_gpus(host, CLASSIFIER, env={}).finish(1).output
+    output = start_with_gpus(host, CLASSIFIER, env={}).finish(4).output
     assert re.search(r"this host stays out, since GPU \d could not be opened: \w", output)
     assert "set CUDA_VISIBLE_DEVICES= to train on the CPU" in output and not host.events("GenerationStarted")
 
@@ -84,9 +84,9 @@ def test_only_the_host_that_caused_a_failure_is_checked_and_it_hands_its_snapsho
     pids = sick.events("GenerationStarted")[-1]["pids"]
     next(process for process in sick.processes() if process.pid in pids).kill()
 
-    assert f"stays out, since --health-check exited with code 1: {name}: the link is down" in sick.finish(1).output
+    assert f"stays out, since --health-check exited with code 1: {name}: the link is down" in sick.finish(4).output
     late = cluster.start("1:2", check, env={"NAME": name})
-    assert "has failed a health check" in late.finish(1).output
+    assert "has failed a health check" in late.finish(4).output
     cluster.wait_for_training([healthy])
     cluster.finish([healthy])  # this checks the state that rank 0 alone had
     assert lines_of(cluster.host, "checked")[2:] == [name, name]

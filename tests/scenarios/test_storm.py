@@ -41,6 +41,7 @@ def first_and_last_third(samples):
 def assert_a_clean_runs_bits(host, forked):
     """Returns the number of steps, as does the next function."""
     ((steps, digest),) = {tuple(text.split()) for text in host.digests()}
+    forked.patience += int(steps) / 10
     assert forked.run(train, kind="convnet", steps=int(steps), exact=True, run_dir=None) == [digest]
     return int(steps)
 
@@ -62,19 +63,20 @@ def run_a_storm(cluster, minio, recovery, *command):
         place = cluster.place_of(storm.hosts[0]) or {}
         role = "serving the store" if place.get("rank") == 0 else "not serving it"  # serving takes descriptors
         held[role].append(held_by(storm.hosts[0]))
+    restarts = cluster.wait_until(lambda: storm.hosts[0].progress()["restarts"])  # the journal drops the oldest
     storm.end()
 
     trends = {role: first_and_last_third(samples) for role, samples in held.items() if len(samples) >= FAULTS / 10}
-    restarts, costs = len(cluster.host.events("Restarting")), check_recoveries(cluster.host)
+    costs = check_recoveries(cluster.host)
     print(f"seed {SEED}: {dict(struck)}; {struck.total() - FAULTS} pairs; {restarts} restarts")
     print(f"steps that the loss of a host cost: {sorted(Counter(costs).items())}")
     for role, (early, late) in trends.items():
         print(f"{role}, {len(held[role])} samples: processes, descriptors and MB went from {early} to {late}")
     if recovery == "in-place":
-        in_place = sum(event["in_place"] for event in cluster.host.events("Restarting"))
+        kinds = [event["in_place"] for event in cluster.host.events("Restarting")]
         reasons = re.findall("every worker restarts, since (.*)", storm.hosts[0].output)
-        print(f"{in_place} in place; all restarted for: {Counter(re.sub('[0-9]+', 'N', it) for it in reasons)}")
-        assert in_place > restarts / 2
+        print(f"{sum(kinds)} in place; all restarted for: {Counter(re.sub('[0-9]+', 'N', it) for it in reasons)}")
+        assert sum(kinds) > len(kinds) / 2
     assert restarts >= FAULTS / 2  # joins, drains and outages need none
     assert not any(run.processes() for run in cluster.runs)
     for early, late in trends.values():  # standbys and a peer's copies come and go

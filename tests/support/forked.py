@@ -55,6 +55,7 @@ class Forked:
         self.folder = folder
         self.run_dir = folder / "run"
         self.output = ""
+        self.patience = PATIENCE
         self.points = Counter()  # how often rank 0 has passed each
         self._launches = itertools.count()
 
@@ -76,7 +77,7 @@ class Forked:
             for process in processes:
                 process.start()
             for process in processes:
-                process.join(PATIENCE)
+                process.join(self.patience)
                 if process.is_alive():  # have its stacks in the output
                     os.kill(process.pid, signal.SIGRTMIN)
                     process.join(1)

@@ -10,7 +10,7 @@ spec:
   # A daemon exits with 0 only once the whole job has finished. A pod that was still pending must not hold it open.
   successPolicy:
     rules: [{succeededCount: 1}]
-  backoffLimit: 20  # for pods that are killed outright, as for want of memory
+  backoffLimit: 20  # for pods that are killed outright, as for want of memory, or that fail a health check
   podFailurePolicy:  # with one, only a pod in the phase Failed is replaced: see pod-reaper.yaml
     rules:
       - action: FailJob  # `perdure stop`, which holds even for a pod that was being evicted

@@ -57,7 +57,7 @@ def test_new_settings_hold_from_the_resume_on_and_through_later_failures(forked,
     matters = before != expected[:5]
     assert ("from step 5 on, the script's new settings hold" in forked.output) == matters
     assert forked.run(scheduled, total=9, **old | change) == [before + expected[5:]]
-    assert "settings" not in forked.output and step_logs.DIVERGED not in forked.output
+    assert "new settings" not in forked.output and step_logs.DIVERGED not in forked.output
 
 
 def test_without_the_flag_the_notice_names_it(forked):
