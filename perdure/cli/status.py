@@ -26,6 +26,7 @@ from perdure.monitoring.terminal import inert
 from perdure.run import commands
 from perdure.run.directory import read_record
 
+_LOCAL_DAEMON = f"http://127.0.0.1:{DEFAULT_PORT}"
 _TIMEOUT = 10.0
 _MAX_ANSWER = 1 << 24
 _DAEMONS_TRIED = 2
@@ -33,10 +34,8 @@ _DAEMONS_TRIED = 2
 
 def main(words: Sequence[str]) -> int:
     parser = CommandParser(prog="perdure status", description="Show how a run is doing, or how it ended.")
-    default = f"the daemon on this host's default port, or else ./{ROOT}"
-    parser.add_argument(
-        "run", nargs="?", help=f"a daemon's URL, a run directory or a folder of them (default: {default})"
-    )
+    meaning = f"a daemon's URL, a run directory or a folder of them (default: %(default)s, or else ./{ROOT})"
+    parser.add_argument("run", nargs="?", default=_LOCAL_DAEMON, help=meaning)
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print the JSON of the /status route")
     output.add_argument("--web", action="store_true", help="serve the status page of a run directory, until Ctrl-C")
@@ -44,8 +43,13 @@ def main(words: Sequence[str]) -> int:
     parser.add_argument("--http-port", type=whole_number, default=0, help="its port (default: a free one)")
     arguments = parser.parse_args(words)
     if arguments.web:
-        return _serve(arguments.run or "", arguments.http_host, arguments.http_port)
-    document, lines = _look_at(arguments.run)
+        return _serve(arguments.run, arguments.http_host, arguments.http_port)
+    try:
+        document, lines = _look_at(arguments.run)
+    except UsageError:
+        if arguments.run != _LOCAL_DAEMON or not runs_in(ROOT):
+            raise
+        document, lines = _look_at(str(ROOT))
     text = "\n".join(map(inert, lines)).encode(sys.stdout.encoding, "replace")
     with ignoring(BrokenPipeError):
         sys.stdout.buffer.write(
@@ -72,15 +76,8 @@ class _Directory:
         return await self._files.curves(steps)
 
 
-def _look_at(where: str | None) -> tuple[Any, list[str]]:
+def _look_at(where: str) -> tuple[Any, list[str]]:
     """The JSON document and the lines of text."""
-    if where is None:
-        try:
-            return _look_at(f"http://127.0.0.1:{DEFAULT_PORT}")
-        except UsageError:
-            if not runs_in(ROOT):
-                raise
-            where = str(ROOT)
     if where.startswith(("http://", "https://")):
         try:
             return (status := msgspec.json.decode(_ask(where))), list(
@@ -141,8 +138,10 @@ def _plain(status: dict[str, Any]) -> dict[str, Any]:
 def _serve(where: str, host: str, port: int) -> int:
     from perdure.monitoring import http  # its libraries take a while to import
 
-    if not where or port > 65535:
-        raise UsageError("--web needs a run directory" if not where else f"--http-port {port} is above 65535")
+    if "://" in where:
+        raise UsageError("--web needs a run directory; a daemon serves its own page")
+    if port > 65535:
+        raise UsageError(f"--http-port is at most 65535, not {port}")
     run = _Directory(OperatedRun(where).path)
 
     async def serve() -> None:

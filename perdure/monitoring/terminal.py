@@ -17,7 +17,7 @@ _SAVE_CURSOR, _RESTORE_CURSOR = "\x1b7", "\x1b8"
 class Terminal:
     """Prints events and progress. On a terminal the progress line stays in the bottom row, which does not scroll.
 
-    The workers write to the same terminal without passing through here. A line redrawn at the cursor would be torn by
+    The workers' output goes to the same terminal byte for byte. A line redrawn at the cursor would be torn by
     their prints, progress bars and debugger prompts.
     """
 
