@@ -110,7 +110,7 @@ def run(words: Sequence[str], server: ForkServer) -> int:
             storage.arrive()
         if storage.checkpoints.root.is_local:
             console.disk_reserve.keep_for(run_dir.checkpoints)
-        launcher = Launcher(options, run_dir.path, run_dir.logs if options.keeps_logs else Path(scratch))
+        launcher = Launcher(options, run_dir.path, run_dir.logs if options.keeps_logs else Path(scratch), redact)
         # Not asyncio.run, which would wait for a thread that is stuck on a dead disk or a name lookup.
         with closing(launcher):
             return asyncio.new_event_loop().run_until_complete(supervise(launcher))

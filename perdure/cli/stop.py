@@ -17,7 +17,7 @@ def main(words: Sequence[str]) -> int:
     answers: list[Answer] = []
     with run.explaining_errors():
         if not run.is_live:
-            return say("the run is not running")
+            return say("the run is not running; if a scheduler is to start it again, cancel it there")
         seen_at = time.monotonic()
         # All are told, since they cannot tell each other while the rendezvous is down. So is any that starts meanwhile.
         while run.is_live:

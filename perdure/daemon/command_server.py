@@ -3,9 +3,9 @@
 import asyncio
 import logging
 import threading
+from collections import deque
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from queue import Empty, SimpleQueue
 
 from perdure.errors import ignoring
 from perdure.run.commands import Answer, Daemon, Inbox, Request, excluded_hosts
@@ -33,7 +33,8 @@ class CommandServer:
         self._inbox = Inbox(run_dir, me)
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._answers: SimpleQueue[tuple[str, Answer] | None] = SimpleQueue()
+        self._answers: deque[tuple[str, Answer]] = deque()
+        self._has_news, self._closing = threading.Event(), False
         self._excluded: bool | None = None
         self._thread = threading.Thread(target=self._serve, name="perdure-commands", daemon=True)
         self._thread.start()
@@ -42,23 +43,29 @@ class CommandServer:
         """Send the answers that the run's end has settled. The other commands find the daemon gone."""
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=_POLL_INTERVAL)
-        self._answers.put(None)
+        self._closing = True
+        self._has_news.set()
         self._thread.join(_CLOSE_TIMEOUT)
 
     def _serve(self) -> None:
-        while True:
-            with ignoring(OSError):  # a full disk must not stop training, and the next turn tries again
+        """A full disk must not stop training, so whatever fails here is only tried again at the next turn."""
+        while not self._closing:
+            with ignoring(OSError):
                 self._follow_exclusion()
                 for token, request in self._inbox.take():
                     self._loop.call_soon_threadsafe(self._begin, token, request)
-            try:
-                answer = self._answers.get(timeout=_POLL_INTERVAL)
-            except Empty:
-                continue
-            with ignoring(OSError):
-                self._inbox.answer(*answer) if answer else self._inbox.close()
-            if not answer:
-                return
+            self._has_news.wait(_POLL_INTERVAL)
+            self._has_news.clear()
+            self._send_answers()
+        self._send_answers()
+        with ignoring(OSError):
+            self._inbox.close()
+
+    def _send_answers(self) -> None:
+        with ignoring(OSError):
+            while self._answers:
+                self._inbox.answer(*self._answers[0])
+                self._answers.popleft()
 
     def _follow_exclusion(self) -> None:
         if (excluded := any(map(self._me.is_named, excluded_hosts(self._run_dir)))) != self._excluded:
@@ -73,7 +80,8 @@ class CommandServer:
                 unknown = Answer("refused", "the daemon cannot read this command; do both have the same perdure?")
                 result = await self._carry_out(request) if request else unknown
             finally:
-                self._answers.put((token, result))
+                self._answers.append((token, result))
+                self._has_news.set()
 
         self._tasks.add(task := asyncio.create_task(answer()))
         task.add_done_callback(self._tasks.discard)

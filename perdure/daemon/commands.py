@@ -16,11 +16,11 @@ from perdure.daemon.rendezvous.records import Rollback
 from perdure.daemon.snapshots.store import SaveRequest, SnapshotStore
 from perdure.daemon.waiting import Waiter
 from perdure.daemon.workers.pool import WorkerPool
-from perdure.errors import CommandFailed, Damaged, UsageError
+from perdure.errors import CommandFailed, Damaged, UsageError, ignoring
 from perdure.monitoring.log_lines import plural
 from perdure.monitoring.monitor import Monitor
 from perdure.run import commands
-from perdure.run.commands import Answer, Request
+from perdure.run.commands import Answer, Request, RollBack
 from perdure.state.checkpoints import rollback
 from perdure.state.checkpoints.directory import Checkpoints, describe_saved
 from perdure.state.format.manifest import Checkpoint, checked_name
@@ -75,7 +75,8 @@ class Commands:
             return Answer("refused", events.printable(str(refusal)))
         except (CommandFailed, OSError, Damaged) as error:
             late = f"it was not done in {request.timeout:g} s, and the job is {self._monitor.progress.describe()}"
-            return Answer("failed", events.printable(late if deadline.expired() else str(error)))
+            advice = "; a job that cannot save can be rolled back once it is stopped" * isinstance(request, RollBack)
+            return Answer("failed", events.printable((late if deadline.expired() else str(error)) + advice))
 
     async def _dispatch(self, request: Request) -> str:
         match request:
@@ -91,7 +92,7 @@ class Commands:
                 if not (saved := await self._save(name and checked_name(name))):
                     raise UsageError("the run has no state to save yet")
                 return describe_saved(saved)
-            case commands.RollBack(to, skip_batches):
+            case RollBack(to, skip_batches):
                 async with self._rolling_back:
                     return await self._roll_back(to, skip_batches)
             case commands.Exclude(host):
@@ -139,7 +140,7 @@ class Commands:
                     if request.taken and request.taken.generation != plan.generation:  # a writer may have been lost
                         request.taken = None
                         self._snapshot_store.on_save_request(request)
-                    saved = await asyncio.to_thread(self._checkpoints.committed_since, since, name) if since else None
+                    saved = await asyncio.to_thread(self._find_committed, since, name) if since else None
                 else:  # the plan itself has the newest snapshot written
                     saved = await asyncio.to_thread(self._name_newest, plan.origin.id if plan.origin else None, name)
                 if saved or not (plan.running or plan.origin):
@@ -161,6 +162,11 @@ class Commands:
             yield
         finally:
             store.save_requests.remove(request)
+
+    def _find_committed(self, since: SnapshotId, name: str | None) -> Checkpoint | None:
+        with ignoring(OSError):  # if that lasts, the write fails too, and says why
+            return self._checkpoints.committed_since(since, name)
+        return None
 
     def _name_newest(self, since: SnapshotId | None, name: str | None) -> Checkpoint | None:
         saved = self._checkpoints.committed_since(since, None)
@@ -184,8 +190,12 @@ class Commands:
         self._check_that_it_holds_state()
         self._check_the_rendezvous()
         target = await asyncio.to_thread(rollback.find, checkpoints, to)
-        await asyncio.to_thread(rollback.keep_all, checkpoints)  # first, or the next checkpoint might displace it
-        left = await self._save(None)
+        pinned = await asyncio.to_thread(rollback.keep_all, checkpoints)  # or the next checkpoint might displace it
+        try:
+            left = await self._save(None)  # so that it can be undone
+        except BaseException:
+            await asyncio.to_thread(rollback.release, checkpoints, pinned)
+            raise
         summary = rollback.describe(target, skip_batches, left.manifest.id if left else None)
         order = Rollback(secrets.token_hex(8), target, skip_batches, summary)
         membership.update(rollback=order)

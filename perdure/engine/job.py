@@ -571,7 +571,7 @@ class Job:
             return self._carry_on()
         if welcome.source:
             rank = self.rank if welcome.saved_rank is None else welcome.saved_rank
-            self._tracked.resume_from(self._open(welcome.source, rank))
+            self._tracked.resume_from(self._open(welcome.source, rank), by_choice=welcome.resumes_by_choice)
         saved = self._tracked.saved_record("meters") or {}
         for name in {*self._meters, *saved}:
             self.meters(name)._means.entries = saved.get(name, {})

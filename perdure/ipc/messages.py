@@ -69,6 +69,7 @@ class Welcome(_Message, frozen=True):
     watched: bool = False  # whether the daemon watches for hangs
     inexact_resume: bool = False
     apply_settings: bool = False  # --on-changed-settings apply
+    resumes_by_choice: bool = True  # after a launch or a roll-back; a failure never changes a setting
     saved_rank: int | None = None  # this rank's number in the source, if that may differ from its rank
     absence: Absence = Absence()
     standby: bool = False  # the worker has no place yet, and gets another welcome when it has

@@ -20,9 +20,12 @@ class Recorded:
     def __init__(self, run_dir: Path) -> None:
         self.progress, self.history = progress, history = Progress(), RunHistory()
         self.time, self._host = 0.0, ""
+        path = run_dir / "events.jsonl"
         try:
+            if not path.exists():  # a host with a run directory of its own has only its own journal, unless it led
+                path = max(run_dir.glob("events/*.jsonl"), default=path)
             self.is_live = is_locked(run_dir / "lock")  # asked first, or a run that ends meanwhile would seem killed
-            for event in journal.read(run_dir / "events.jsonl"):
+            for event in journal.read(path):
                 progress(event)
                 history(event)
                 self.time = max(self.time, event.time)
@@ -31,7 +34,7 @@ class Recorded:
             advice = "give the directory of a `perdure run`, or a daemon's address with its http://"
             raise UsageError(f"cannot read {error.filename}: {error.strerror}; {advice}") from None
         if not self.time:
-            raise UsageError(f"{run_dir / 'events.jsonl'} has no event that can be read")
+            raise UsageError(f"{path} has no event that can be read")
         if not self.is_live and progress.state not in get_args(events.Outcome):
             when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self.time))
             progress.state, progress.summary = "killed", f"no daemon is left, and the last was heard of at {when}"

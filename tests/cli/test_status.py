@@ -77,7 +77,9 @@ def test_a_restart_appears_on_the_page_without_a_reload_and_text_stays_text(host
     assert "  training\n" in live and "  finished (" in ended and " torch\n" not in ended and " msgspec\n" in ended
     for text in (live, ended):
         assert "back from memory" in text and "rank 1 on" in text and "raise ValueError" in text and "\x1b" not in text
-    told = "".join([*replies, live, ended, output, (host.run_dir / "events.jsonl").read_text()])
+    told = "".join(
+        [*replies, host.command("logs", "run"), live, ended, output, (host.run_dir / "events.jsonl").read_text()]
+    )
     assert [secret for secret in SECRETS if secret in told] == [] and "me:***@bucket" in told
 
 

@@ -82,7 +82,7 @@ def test_a_live_run_does_not_pass_for_an_ended_one_where_locks_hold_only_within_
     monkeypatch.setattr(commands, "hold", lambda descriptor: None)
     inbox = commands.Inbox(host.run_dir, commands.Daemon("id", "far-away", 1, ""))
     list(inbox.take())
-    assert host.command("stop", "run") == "the run is not running\n"  # as it does not answer, it was killed
+    assert "the run is not running" in host.command("stop", "run")  # as it does not answer, it was killed
     stopping = host.launch(*PERDURE, "stop", "run")
     stopping.wait_until(lambda: list(inbox.take()))
     assert "do not hold between hosts; give this command on far-away" in stopping.finish(1).output
@@ -115,7 +115,7 @@ def test_a_run_that_is_saved_rolled_back_and_stopped_ends_with_a_clean_runs_bits
     last = step_in(stopped := host.command("stop", "run"))
     assert [run.process.wait(5) for run in runs] == [3, 3] and "is saved" in stopped and last > undone
     assert host.status().items() >= {"state": "stopped", "step": last, "failures": [], "daemons": []}.items()
-    assert host.command("stop", "run") == "the run is not running\n"
+    assert "the run is not running" in host.command("stop", "run")
     assert "has no daemon" in host.command("stacks", "run", code=1)
     assert f"step {last} is saved as last" in host.command("save", "run", "last")
     if flags:
@@ -179,6 +179,7 @@ def test_a_command_that_comes_during_a_recovery_is_carried_out(cluster, host, co
     assert "was killed by SIGKILL" in host.command("logs", "run", "--rank=1")
     if command.startswith(("save", "rollback")):
         assert "not done in 1 s, and the job is recovering" in host.command(*command.split(), "--timeout=1", code=1)
+        assert list(host.run_dir.glob("checkpoints/.lineage/pinned-*")) == []
 
     asked = host.launch(*PERDURE, *command.replace("LAST", label(runs[1])).split())
     if command == "stop run":

@@ -123,7 +123,7 @@ def train_gpt(job, protected=True, streamed=False, **options):
     texts = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(20, (38, 8))]
     settings = {"num_train_epochs": 3, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
     settings |= {"logging_steps": 3, "eval_strategy": "epoch", "save_strategy": "no", "warmup_steps": 2}
-    arguments = TrainingArguments(job.run_dir / "out", use_cpu=True, learning_rate=0.01, **settings | options)
+    arguments = TrainingArguments(job.run_dir / "out", use_cpu=True, **{"learning_rate": 0.01} | settings | options)
     trainer = Trainer(
         model,
         arguments,

@@ -33,6 +33,7 @@ def plan_after_end(view: View, policy: Policy) -> Plan:
         shared=last.shared,
         history=replace(last.history, pause=0.0),
         checks=last.checks,
+        launched_in=last.launched_in,
         rollback=last.rollback,
         step_reached=max((report.step for report in reports if report.step is not None), default=None),
     )

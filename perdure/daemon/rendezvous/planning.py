@@ -133,7 +133,7 @@ def _begin(plan: Plan, view: View, storage: Storage, policy: Policy) -> Plan:
     _log.debug("no host has seen an earlier plan in effect, so this is a new launch")
     generation = max(plan.generation, storage.begin(plan.group, {*view.members, *view.nodes}))
     checks = replace(policy.checks, skipped_ranges=storage.skipped_steps())
-    return replace(plan, generation=generation, run_id=storage.run_id, checks=checks)
+    return replace(plan, generation=generation, launched_in=generation, run_id=storage.run_id, checks=checks)
 
 
 def _rolling_back(plan: Plan, rollback: Rollback, storage: Storage) -> Plan:

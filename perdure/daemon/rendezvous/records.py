@@ -224,6 +224,7 @@ class Plan(Struct, frozen=True):
     remedy: str | None = None  # a notice of what is done about the failure, besides a restart
     failure: WorkerFailed | None = None  # the failure that ended the previous generation
     step_reached: int | None = None  # by the previous generation
+    launched_in: int = -1  # the first generation of this launch
     rollback: Rollback | None = None  # the newest that this job has carried out
     end: End | None = None
     late_names: list[str] = []  # names that the script gave its last checkpoint after the snapshot was taken
@@ -250,6 +251,12 @@ class Plan(Struct, frozen=True):
     @property
     def rolls_back(self) -> bool:
         return self.rollback is not None and self.rollback.generation == self.generation
+
+    @property
+    def resumes_by_choice(self) -> bool:
+        """Whether the origin is from before the launch or a roll-back, and not only from before a failure."""
+        since = self.rollback.generation if self.rollback else self.launched_in
+        return not self.origin or self.origin.id.generation < since
 
     @property
     def in_place(self) -> bool:

@@ -160,6 +160,7 @@ class SnapshotStore:
             watched=watched,
             inexact_resume=self._settings.inexact_resume,
             apply_settings=self._settings.apply_settings,
+            resumes_by_choice=plan.resumes_by_choice,
             store=(plan.nodes[0].address, plan.store_port),
             saved_rank=self._saved_rank(rank, source),
             absence=Absence(plan.absent, bool(plan.hostless), plan.carry_on, self._lost_ranks(source)),

@@ -30,6 +30,7 @@ from perdure.events import Emit, Notice, printable
 from perdure.ipc.messages import Crashed, Role
 from perdure.ipc.variables import ADDRESS_VARIABLE, REDIRECTED_VARIABLE, ROLE_VARIABLE
 from perdure.monitoring import console
+from perdure.run.redaction import Redactor
 
 _log = logging.getLogger(__name__)
 
@@ -52,8 +53,9 @@ _NCCL_DEFAULTS = {
 class Launcher:
     """Builds each generation's requests for the `Spawner`. On node rank 0 it also hosts the workers' TCPStore."""
 
-    def __init__(self, options: Options, run_dir: Path, log_dir: Path) -> None:
+    def __init__(self, options: Options, run_dir: Path, log_dir: Path, redact: Redactor) -> None:
         self.emit: Emit = lambda event: None  # until there is a monitor
+        self._redact = redact
         self._options = options
         self._config = options.elastic
         self._run_dir = run_dir
@@ -142,7 +144,7 @@ class Launcher:
             failure = first_cause([ending])
             traceback = "" if ending.rank in self._prints_tracebacks else failure.traceback
             summary = failure.summary(socket.gethostname(), None)
-            self._kept_output.add(ending.rank, printable(f"{traceback}perdure: {summary}\n").encode())
+            self._kept_output.add(ending.rank, printable(self._redact(f"{traceback}perdure: {summary}\n")).encode())
 
     def close(self) -> None:
         """Wait until all that the workers wrote has been passed on and kept."""

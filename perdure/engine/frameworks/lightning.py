@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -152,7 +152,7 @@ class _Fit:
         steady = isinstance(loop.max_batches, int) and not trainer.reload_dataloaders_every_n_epochs
         length = loop.max_batches if steady else None
         epochs = None if loop.max_epochs == -1 else loop.max_epochs
-        limits = LoopLimits(epochs, None, length, lambda: state.done, self._batches_to_go)
+        limits = LoopLimits(epochs, None, length, lambda: state.done, self._batches_to_go, self._without_its_batch)
         for _ in job._loops.epochs(limits, self._name):
             self._replay.start_epoch()
             if (newer := self._take_loader()) is not None:  # Lightning has reloaded the training loaders
@@ -171,6 +171,10 @@ class _Fit:
         if trainer.max_steps == -1 or not trainer.lightning_module.automatic_optimization:
             return None
         return int(max(0, trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches)
+
+    def _without_its_batch(self, item: Any) -> Any:
+        """Lightning trains on no batch that is None, but counts it, and validates and steps schedulers on time."""
+        return item._replace(batch=None) if isinstance(item, _Marked) else None
 
     def _run_epoch(self, loader: Any) -> None:
         epoch, length = self._loop.epoch_loop, self._loop.max_batches
@@ -230,6 +234,11 @@ class _Fetcher:
         return self.batch, 0, 0
 
 
+class _Marked(NamedTuple):
+    batch: Any
+    is_last: bool
+
+
 class _LookingAhead:
     """Wraps several loaders, or one with no length, and reads ahead to tell Lightning which batch is the last."""
 
@@ -240,7 +249,7 @@ class _LookingAhead:
         first = combined.flattened[0]
         self.batch_size, self.generator = (getattr(first, name, None) for name in ("batch_size", "generator"))
 
-    def __iter__(self) -> Iterator[tuple[Any, bool]]:
+    def __iter__(self) -> Iterator[_Marked]:
         for loader in self._combined.flattened:
             signals.shield(loader)
         with signals.blocked():
@@ -249,7 +258,7 @@ class _LookingAhead:
         mode.iterables = [_Cycled(loader, self._ahead, number) for number, loader in enumerate(mode.iterables)]
         end = object()
         pairs = itertools.pairwise(itertools.chain((batch for batch, _, _ in self._ahead.read(batches)), [end]))
-        return ((batch, following is end) for batch, following in pairs)
+        return (_Marked(batch, following is end) for batch, following in pairs)
 
 
 class _Cycled:

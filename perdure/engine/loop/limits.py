@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from perdure.engine.loop.position import Loop
 
@@ -16,6 +16,7 @@ class LoopLimits(NamedTuple):
     steps_an_epoch: int | None = None
     reached: Callable[[], bool] = bool  # the trainer's own stopping rule, on which all ranks agree
     steps_to_go: Callable[[], int | None] = lambda: None  # at most how many steps until that rule stops the loop
+    in_place_of_skipped: Callable[[Any], Any] | None = None  # for a trainer that has to hear of each skipped batch
 
     @property
     def set_by_a_framework(self) -> bool:

@@ -447,6 +447,8 @@ class Loops:
             if not numbers.skips(step):
                 with self.boundaries.resume_check.step(batch):
                     yield batch
+            elif self._limits and self._limits.in_place_of_skipped:
+                yield self._limits.in_place_of_skipped(batch)
         except GeneratorExit:
             if gradients.optimizer_stepped:
                 self._count_step(name)

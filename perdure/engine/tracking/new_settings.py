@@ -81,17 +81,17 @@ def apply(
     starts = built[optimizer.name].groups
     if "initial_lr" not in starts[0]:  # its schedulers were built after it was tracked
         starts = built[schedulers[-1].name].groups
-    if all(map(_can_be_replayed, schedulers)):
+    if len(schedulers) == 1 and _can_be_replayed(schedulers[0]):
         for group, start in zip(groups, starts, strict=False):
             _assign(group, start)
-        for scheduler in schedulers:
-            _replay(scheduler, built[scheduler.name].state)
+        _replay(schedulers[0], built[schedulers[0].name].state)
         return
-    # One that goes by a score, or is another library's, keeps its progress. The rate changes as its base does.
+    # It is not known how to step one that goes by a score or is another library's, nor in which order to step several.
+    # So they keep their progress, and the rate changes as its base does.
     for index, (group, start) in enumerate(zip(groups, built[optimizer.name].groups, strict=False)):
         base, key = start["initial_lr" if "initial_lr" in start else "lr"], optimizer.setting_name("lr", index)
         if "initial_lr" in start or key in new:
-            old = group["initial_lr"] if "initial_lr" in group else _number(first[key])
+            old = group["initial_lr"] if "initial_lr" in group else number_in(first[key])
             _assign(group, {"lr": group["lr"] * (base / old) if old else base})
             _assign(group, {"initial_lr": base} if "initial_lr" in group else {})
     for scheduler in schedulers:
@@ -119,7 +119,8 @@ def _copied(state: Any, optimizer: Any) -> Any:
     return deepcopy(state, {id(optimizer): optimizer})
 
 
-def _number(text: str) -> float:
+def number_in(text: str) -> float:
+    """The number whose `repr` is `text`."""
     return float(text.rpartition("(")[2].rstrip(")"))  # NumPy prints its type around it
 
 

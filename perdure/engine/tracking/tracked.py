@@ -60,13 +60,13 @@ class Tracked:
         self._feeds: dict[str, Feed] = {}
         self._rng_marks: dict[str, dict[str, Any]] = {}
 
-    def resume_from(self, saved: SavedState) -> None:
+    def resume_from(self, saved: SavedState, *, by_choice: bool = False) -> None:
         """Begin to replay towards the point at which `saved` was captured. A process may do so any number of times."""
         self._restorer = restorer = Restorer(saved, self.registry, self._changes, self._group, self.exact)
         self.position.become(msgspec.convert(restorer.record("position", {}), Position))
         self.at_rest, self.standing_by = self.position.loop_ended, False
         self._changes.record = restorer.record("changes", {})
-        self._hyperparameters.first = restorer.record("settings", {})
+        self._hyperparameters.resume_from(restorer.record("settings", {}), by_choice)
         self.saved_feeds, self._rng_marks = restorer.record("feeds", {}), restorer.record("rng_marks", {})
         self._feeds.clear()
         self._unclaimed.clear()

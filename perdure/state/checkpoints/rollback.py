@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from perdure.errors import Damaged, UsageError, did_you_mean
+from perdure.errors import Damaged, UsageError, did_you_mean, ignoring
 from perdure.events import printable
 from perdure.run import metrics_rows
 from perdure.state.checkpoints.catalog import Catalog
@@ -33,10 +33,21 @@ def find(catalog: Catalog, wanted: str) -> SnapshotId:
     return found[0].id
 
 
-def keep_all(catalog: Catalog) -> None:
-    """Exempt the run's checkpoints from retention. Later ones undo the roll-back, and earlier ones go further back."""
-    for id in set(catalog.history()) - catalog.lineage.marked("pinned"):
+def keep_all(catalog: Catalog) -> set[SnapshotId]:
+    """Exempt the run's checkpoints from retention: later ones undo the roll-back, and earlier ones go further back.
+
+    Returns those that were not exempt already.
+    """
+    for id in (new := set(catalog.history()) - catalog.lineage.marked("pinned")):
         catalog.lineage.mark("pinned", id)
+    return new
+
+
+def release(catalog: Catalog, ids: set[SnapshotId]) -> None:
+    """Undo `keep_all`, for a roll-back that has failed."""
+    with ignoring(OSError):
+        for id in ids:
+            catalog.lineage.unmark("pinned", id)
 
 
 def carry_out(checkpoints: Checkpoints, run_dir: Path, generation: int, target: SnapshotId, skip: int) -> None:

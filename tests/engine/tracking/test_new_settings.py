@@ -83,6 +83,54 @@ def test_a_rate_that_is_set_after_track_is_applied_once(forked):
     assert forked.run(setting_the_rate, rate=0.8, total=4, env=APPLY) == [0.2]
 
 
+def in_stages(job, lr, total):
+    optimizer, used = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr), []
+    job.track(optimizer=optimizer, used=used)
+    for name, steps in (("first", 2), ("second", total)):
+        for _ in job.steps(total=steps, name=name):
+            used.append(optimizer.param_groups[0]["lr"])
+        optimizer.param_groups[0]["lr"] /= 4
+    return used
+
+
+def test_a_rate_that_the_script_lowers_between_stages_is_neither_lowered_again_nor_overwritten(forked):
+    forked.run(in_stages, lr=1.0, total=1)
+    assert forked.run(in_stages, lr=1.0, total=2, env=APPLY) == [[1, 1, 0.25, 0.25]] and "lr" not in forked.output
+    assert forked.run(in_stages, lr=2.0, total=3, env=APPLY) == [[1, 1, 0.25, 0.25, 0.25]]
+    assert "optimizer's lr is set anew, but training has changed it" in forked.output
+
+
+def in_turns(job, lr, total):
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr)
+    cosine, warm = lr_scheduler.CosineAnnealingLR(optimizer, 20), lr_scheduler.LinearLR(optimizer, total_iters=3)
+    job.track(optimizer=optimizer, warm=warm, cosine=cosine)
+    for step in job.steps(total=total):
+        optimizer.step()
+        (warm if step < 3 else cosine).step()
+    return optimizer.param_groups[0]["lr"]
+
+
+def test_schedulers_that_take_turns_go_on_from_a_rate_that_is_scaled(forked):
+    forked.run(in_turns, lr=0.1, total=8)
+    expected = forked.run(in_turns, run_dir="clean", lr=0.2, total=10)
+    assert forked.run(in_turns, lr=0.2, total=10, env=APPLY) == pytest.approx(expected)
+
+
+def test_a_failure_applies_nothing(host):
+    text = """
+        import time, perdure
+        job = perdure.init()
+        job.track(run=(run := {"began": time.time()}))
+        for step in job.steps(total=6):
+            print("began", run["began"])
+    """
+    run = host.run(
+        "--on-changed-settings=apply", host.write("train.py", text), ranks=1, faults=[Fault("after step", 3)]
+    )
+    assert len({line for line in run.output.splitlines() if line.startswith("began")}) == 1
+    assert "the saved state wins until the next launch or roll-back" in run.output
+
+
 def configured(job, lr, best, total):
     settings, state = Namespace(optimizer={"lr": lr}), {"best": best}
     job.track(settings=settings, state=state)

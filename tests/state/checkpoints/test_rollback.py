@@ -82,7 +82,9 @@ def test_all_micro_batches_of_a_skipped_batch_are_passed_over(forked, capsys, ex
 
 @pytest.mark.soak
 @pytest.mark.parametrize(
-    "options", [{"name": "fit", "max_epochs": 2}, {"name": "train_gpt", "eval_strategy": "no"}], ids=["lightning", "hf"]
+    "options",
+    [{"max_epochs": 2}, {"max_epochs": 2, "loader": "unsized"}, {"name": "train_gpt", "eval_strategy": "no"}],
+    ids=["lightning", "unsized", "hf"],
 )
 def test_a_trainer_resumes_exactly_after_skipped_batches(forked, capsys, options):
     results = []
@@ -95,6 +97,8 @@ def test_a_trainer_resumes_exactly_after_skipped_batches(forked, capsys, options
             forked.run(script, run_dir=forked.run_dir, crash_at=crash_at, **options)
         results.append(forked.run(script, run_dir=forked.run_dir, **options))
     assert results[0] == results[1] != clean
+    if "max_epochs" in options:
+        assert len(forked.logged(forked.run_dir)["held_out"]) == 2  # it has validated after each epoch
 
 
 class Names(set):

@@ -178,7 +178,7 @@ def scalars(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> dict
 def with_scalars(value: Any, new: Mapping[str, Any], path: str = "") -> Any:
     """A copy of `value` that has the `new` values at their paths, as `scalars` gives those."""
     if path in new:
-        return copy(new[path])
+        return Counter(new[path]) if isinstance(value, Counter) else copy(new[path])
     prefix = path and f"{path}."
     if not any(key.startswith(prefix) for key in new):
         return value
