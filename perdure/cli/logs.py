@@ -60,7 +60,7 @@ class _Reader:
 
     def explain_absence(self) -> str:
         if not (ranks := output_files.ranks_in(self._logs)):
-            return "no rank has printed anything"
+            return "no output of any rank is kept in this run directory"
         wanted = [rank for rank in ranks if rank in (self._ranks or ranks)]
         if not wanted:
             return f"no output of that rank is kept; the ranks that have any are {_listed(ranks)}"

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from perdure import events
 from perdure.daemon.commands import Commands
 from perdure.daemon.edited_files import Edits
+from perdure.daemon.final_summary import run_ended
 from perdure.daemon.generation_runner import GenerationRunner
 from perdure.daemon.health.admission import Admission
 from perdure.daemon.health.hardware import Unfit
@@ -34,7 +35,6 @@ from perdure.daemon.workers.launcher import Launcher
 from perdure.daemon.workers.pool import WorkerPool
 from perdure.daemon.workers.spawner import BOOT_TIMEOUT, Spawner
 from perdure.errors import ignoring
-from perdure.monitoring.log_lines import plural
 from perdure.monitoring.monitor import Monitor
 from perdure.run.directory import RunDir
 from perdure.state.snapshots.records import SnapshotId
@@ -334,7 +334,7 @@ class Supervisor:
             await self._await_the_others()
         if not plan.nodes:
             self._launcher.remove_set_up_records()
-        return _ended(end, plan, saved)
+        return run_ended(end, plan, saved)
 
     async def _conclude_alone(self) -> events.RunEnded:
         """End this host's run when no plan came: write what this host can, and report whether that was enough."""
@@ -344,7 +344,7 @@ class Supervisor:
         if membership.node_rank is None:
             return events.RunEnded(end.outcome, end.summary)
         if not membership.plan.running and (origin := membership.plan.origin):
-            return _ended(end, membership.plan, await self._finish_writing(origin.id, []))
+            return run_ended(end, membership.plan, await self._finish_writing(origin.id, []))
         if not (newest := self._snapshot_store.save_without_a_plan()):
             return events.RunEnded(end.outcome, end.summary)
         report = membership.me.report
@@ -390,28 +390,3 @@ class Supervisor:
         await self._waiter.until(lambda: condition() or self.stop.signal != signal_before, self.stop.time_left())
         if self.stop.signal != signal_before:
             await self._waiter.until(condition, self.stop.time_left())
-
-
-def _ended(end: End, plan: Plan, saved: bool | None) -> events.RunEnded:
-    return events.RunEnded(*_final_summary(end, plan, saved), unsaved=saved is False)
-
-
-def _final_summary(end: End, plan: Plan, saved: bool | None) -> tuple[events.Outcome, str]:
-    """The run's outcome and last line. `saved` is None if this host cannot tell whether the state was saved."""
-    step = f"step {plan.step:,}"
-    if end.outcome == "finished":
-        if saved is False:
-            return "gave up", f"the script finished, but its state at {step} is not saved"
-        after = f", after {plural(plan.history.restarts, 'restart')}" if plan.history.restarts else ""
-        return "finished", "finished" + (f" at {step}" if plan.origin else "") + after
-    if end.outcome == "refused" or not plan.origin:
-        return end.outcome, end.summary
-    if saved is None:
-        others = f"; the other hosts {'go on from' if plan.running else 'hold'} {step}" if plan.nodes else ""
-        return end.outcome, end.summary + others
-    kept = (
-        "is saved, and the same command resumes there"
-        if saved
-        else "is not saved, so the run resumes from an earlier one"
-    )
-    return end.outcome, f"{end.summary}; {step} {kept}"

@@ -62,7 +62,7 @@ def assert_wrong_commands_change_nothing(host):
         (["save", "run", "../up"], "cannot name a checkpoint"),
         (["exclude", "run", "nobody"], "has had no host nobody"),
         (["exclude", "run", "nobody", "--undo"], "is not excluded"),
-        (["logs", "run", "--rank=7"], "(no output of that rank|no rank has printed)"),
+        (["logs", "run", "--rank=7"], "no output of (that|any) rank"),
     ]:
         assert re.fullmatch(f"perdure: .*{message}.*\n", host.command(*words, code=2))
     assert on_disk(host) == before

@@ -1,6 +1,7 @@
 """Rolling back a run that has ended, with the command itself and scripts that run without a daemon."""
 
 import re
+import shutil
 
 import pytest
 import torch
@@ -10,10 +11,13 @@ from hypothesis import strategies as st
 import perdure
 from perdure.cli import rollback
 from perdure.errors import UsageError
+from perdure.state.checkpoints.catalog import Catalog
+from perdure.state.checkpoints.folders import open_folder
 from perdure.state.checkpoints.lineage import Lineage
 from perdure.state.snapshots.records import SnapshotId
 from tests.engine.frameworks.test_frameworks import script
 from tests.support.forked import point
+from tests.support.launch import TESTS
 
 EVERY_STEP = {"PERDURE_CHECKPOINT_EVERY": "1", "PERDURE_KEEP_LAST": "99"}
 
@@ -57,6 +61,15 @@ def test_a_damaged_target_and_a_folder_that_another_run_has_continued_are_refuse
     with pytest.raises(UsageError, match="has since been continued by the run in"):
         roll_back(forked, capsys, "--to=2")
     assert not (forked.run_dir / "rollbacks").exists()
+
+
+@pytest.mark.parametrize("sample", ["format-1", "format-2"])
+def test_a_stored_run_of_each_format_can_be_rolled_back_and_the_record_keeps_its_name(forked, capsys, sample):
+    shutil.copytree(TESTS / "samples" / sample, forked.run_dir)
+    roll_back(forked, capsys, "--to=9", "--skip-batches=2")
+    assert (forked.run_dir / "checkpoints/.lineage/g1-from-step-000000009-g0-b12-rollback-skip-2").exists()
+    catalog = Catalog(open_folder(forked.run_dir / "checkpoints"))
+    assert catalog.history() == [SnapshotId(0, 12, 9)] and catalog.lineage.skipped_steps() == [(9, 11)]
 
 
 def accumulating(job, steps):
