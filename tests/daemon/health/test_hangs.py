@@ -180,7 +180,7 @@ def test_a_rank_that_is_past_its_phases_deadline_because_it_waits_is_not_the_cul
 def test_the_processes_are_searched_for_a_working_child_only_once_a_rank_has_been_still_for_a_while():
     now, limits = 0, Limits.of(300, None, None, None)
     rank_progress = RankProgress(lambda: now)
-    rank_progress.attach(None, probed := ProbedProcess(os.getpid(), memfd.create("stacks")))
+    rank_progress.attach(None, probed := ProbedProcess(os.getpid(), memfd.create("stacks"), lambda: None))
     rank_progress.hear(probed, ProbeState(has_stepped=True))
     moved = []
     for now in (1, 2, 20, 21):  # noqa: B007
