@@ -97,6 +97,7 @@ def test_a_script_that_is_not_exact_is_told_so_at_its_first_resize(host):
     assert f"first differ in step {first_stop + 1}," in output and "does not call perdure.init(exact=True)" in output
 
 
+@pytest.mark.soak
 def test_a_variable_that_lives_on_in_the_survivors_is_named(host):
     host.write("train.py", WARM_UP.format(warm_up="count", static_graph=False))
     output = drill(host, *IN_PLACE, "train.py", code=1)

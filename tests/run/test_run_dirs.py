@@ -150,6 +150,7 @@ def test_each_refusal_is_one_line_and_exit_2_and_changes_nothing(host):
     assert "format version 99" in line
 
 
+@pytest.mark.soak
 def test_an_edit_continues_a_run_that_gave_up_but_not_one_that_finished(host):
     script = """
         import perdure

@@ -82,6 +82,7 @@ def test_only_a_multiple_of_hosts_trains_and_those_that_become_spares_lose_no_sh
     assert "storage" not in {event["tier"] for event in cluster.events("Resumed")}
 
 
+@pytest.mark.soak
 def test_frozen_shards_outlive_their_host_and_are_resharded_from_peers(cluster):
     options = {"script": SHARDED, "env": IMPORTS | {"FROZEN": "1"}}
     stayer, lost = cluster.wait_for_training(cluster.start_many(2, "1:2", **options))

@@ -17,6 +17,7 @@ WAITING = """
 """
 
 
+@pytest.mark.soak
 def test_a_two_host_job_that_is_submitted_twice_is_refused_the_second_time(host):
     cluster, port, script = Cluster(host), free_port(), host.write("wait.py", WAITING)
 

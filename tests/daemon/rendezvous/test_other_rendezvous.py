@@ -25,6 +25,7 @@ def test_c10d_shrinks_and_outlives_the_host_that_serves_the_store_if_another_can
     assert "after 2 restarts" in third.output and "from storage" not in third.output
 
 
+@pytest.mark.soak
 def test_static_keeps_node_ranks_and_waits_with_its_state_saved_for_node_0_to_come_back(host, clean_digests):
     cluster, master = Cluster(host), ["--master-addr=localhost", f"--master-port={free_port()}"]
     options = {"script": CLASSIFIER, "faults": [Fault("step", 4, rank=2), Fault("step", 11, do="kill daemon")]}

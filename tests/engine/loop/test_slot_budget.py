@@ -79,6 +79,7 @@ def memory_files(run):
     return sizes
 
 
+@pytest.mark.soak
 def test_hosts_with_two_slots_survive_the_loss_of_one_and_save_when_stopped(cluster):
     limit = 660_000  # the tally has 240,000 bytes
     flags = "1:3", f"--snapshot-memory={limit}"
