@@ -11,7 +11,8 @@ import psutil
 from tests.support.copies import WATCHED, stable_step
 from tests.support.launch import IMPORTS, wait_for
 
-FLAGS = ["--checkpoint-dir=s3://bucket/run", "--checkpoint-every=2s", "--hang-timeout=3", "--max-restarts=9999"]
+FLAGS = ["--checkpoint-dir=s3://bucket/run", "--checkpoint-every=2s", "--max-restarts=9999"]
+TIMEOUTS = ["--hang-timeout=3", "--startup-timeout=20"]  # a hang can strike in the first step after a restart too
 FEWEST, MOST = 2, 4  # daemons, of which three have a seat
 WEIGHTS = {
     "kill_worker": 30,
@@ -146,7 +147,8 @@ class Storm:
         self._draining[-1].process.terminate()
 
     def join(self):
-        flags = [*FLAGS, *self._flags, "--exclude-after=0", *["--standby"] * (len(self.cluster.runs) % 2 == 0)]
+        standby = ["--standby"] * (len(self.cluster.runs) % 2 == 0)
+        flags = [*FLAGS, *TIMEOUTS, *self._flags, "--exclude-after=0", *standby]
         self.hosts.append(self.cluster.start("2:3", *flags, ranks=self.dice.choice([1, 1, 2]), **self._job))
 
     def stop_etcd(self):
