@@ -3,6 +3,7 @@
 import itertools
 import json
 import sys
+from collections import Counter
 
 from tests.support.launch import SCRIPTS
 
@@ -19,25 +20,26 @@ def copies(host):
     return notes(host, "copies")
 
 
-def stable_step(host, before_generation=10**9):
-    """The newest step that all hosts are known to have copied: none starts on a copy until all have made the last."""
-    last, stable = {}, 0
+def stable_steps(host):
+    """By generation, the newest step that all hosts have copied: none starts on a copy until all have made the last."""
+    last, stable = {}, Counter()
     for pid, generation, step in copies(host):
-        if generation < before_generation:
-            stable = max(stable, last.get((pid, generation), 0))
-            last[pid, generation] = step
+        stable[generation] = max(stable[generation], last.get((pid, generation), 0))
+        last[pid, generation] = step
     return stable
+
+
+def stable_step(host):
+    return max(stable_steps(host).values(), default=0)
 
 
 def check_recoveries(host):
     """None may go back further than docs/guarantees.md says. Returns the steps that each loss of a host has cost."""
-    plans, skipped, costs = (
-        sorted({plan[0]: plan for plan in notes(host, "plans")}.values()),
-        notes(host, "skipped"),
-        [],
-    )
+    plans = sorted({plan[0]: plan for plan in notes(host, "plans")}.values())
+    skipped, stable_in, costs = notes(host, "skipped"), stable_steps(host), []
     for (before, _, _, were_seated, _), (generation, step, reached, seats, leavers) in itertools.pairwise(plans):
-        assert step >= stable_step(host, generation), f"generation {generation} went back past the stable snapshot"
+        stable = max((each for earlier, each in stable_in.items() if earlier < generation), default=0)
+        assert step >= stable, f"generation {generation} went back past the stable snapshot"
         if reached is not None and before == generation - 1:
             if set(were_seated) <= {*seats, *leavers}:
                 assert set(range(step + 1, reached)) <= set(skipped), f"generation {generation} lost more than a step"
