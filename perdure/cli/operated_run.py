@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from perdure.cli.own_flags import explained
 from perdure.errors import CommandFailed, CommandParser, Damaged, UsageError, did_you_mean, ignoring
 from perdure.events import printable
 from perdure.monitoring.terminal import inert
@@ -33,7 +34,7 @@ def parser_for(command: str, description: str, *, waits: bool = True) -> Command
     parser.add_argument("run", metavar="RUN", help="the run directory")
     if waits:
         meaning = "how long to wait for it to be done (default: %(default)g)"
-        parser.add_argument("--timeout", type=_timeout, default=_TIMEOUT, metavar="SECONDS", help=meaning)
+        parser.add_argument("--timeout", type=explained(_timeout), default=_TIMEOUT, metavar="SECONDS", help=meaning)
     return parser
 
 
@@ -158,9 +159,6 @@ class OperatedRun:
 
 
 def _timeout(text: str) -> float:
-    try:
-        if not (seconds := parse_seconds(text)):
-            raise ValueError("it must be more than 0")
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+    if not (seconds := parse_seconds(text)):
+        raise ValueError("it must be more than 0")
     return seconds
