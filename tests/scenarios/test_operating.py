@@ -142,7 +142,7 @@ def test_skipped_batches_stay_skipped_through_a_failure_and_a_relaunch_and_the_o
     assert "the next 40 batches are skipped" in host.command("rollback", "run", "--to=good", "--skip-batches=40")
     psutil.Process(run.events("GenerationStarted")[-1]["pids"][0]).kill()
     run.wait_for_output("--rank=0 --generation=1\n")
-    run.wait_until(lambda: run.progress()["state"] == "training")
+    following.wait_for_output("generation 2 <==\ntrained")  # a killed daemon loses the output that it has not written
     run.kill()  # before any checkpoint that is past the skipped batches
     assert re.search(r"generation 0 <==\n(trained \d+\n){70,}.*generation 1 <==\n", following.finish().output)
     assert host.command("logs", "run", "--rank=0", "--generation=1").endswith(
@@ -176,7 +176,7 @@ def test_a_command_that_comes_during_a_recovery_is_carried_out(cluster, host, co
         run.wait_for_file(f"held-{rank}")
     assert host.status()["state"] == "recovering"
     assert re.search(r'tally.py", line \d+ in <module>', host.command("stacks", "run"))
-    assert "was killed by SIGKILL" in host.command("logs", "run", "--rank=1")
+    host.launch(*PERDURE, "logs", "run", "--rank=1", "--follow").wait_for_output("was killed by SIGKILL")
     if command.startswith(("save", "rollback")):
         assert "not done in 1 s, and the job is recovering" in host.command(*command.split(), "--timeout=1", code=1)
         assert list(host.run_dir.glob("checkpoints/.lineage/pinned-*")) == []
