@@ -20,10 +20,10 @@ class Cluster:
         words += ["--http-port=0", *self.rendezvous, f"--rdzv-conf=ttl=2,last_call_timeout=1{conf and ','}{conf}"]
         # A host with one rank would get all cores, and sums differ with the number of threads.
         env = {name: value for name, value in ({"OMP_NUM_THREADS": "1"} | (env or {})).items() if value is not None}
-        self.runs.append(
-            self.host.launch(*wrapper, *PERDURE, "run", *words, *flags, script, *arguments, env=env, **options)
-        )
-        return self.runs[-1]
+        run = self.host.launch(*wrapper, *PERDURE, "run", *words, *flags, script, *arguments, env=env, **options)
+        self._place_file(run).unlink(missing_ok=True)  # in a long storm, an ended daemon may have had this pid
+        self.runs.append(run)
+        return run
 
     def start_many(self, count, nnodes, *flags, **options):
         return [self.start(nnodes, *flags, **options) for _ in range(count)]
@@ -48,7 +48,7 @@ class Cluster:
         return sorted(runs, key=lambda run: self.place_of(run)["rank"])
 
     def place_of(self, run):
-        path = self.host.folder / f"place-{run.process.pid}"
+        path = self._place_file(run)
         return json.loads(path.read_text()) if path.exists() else None
 
     def finish(self, runs):
@@ -67,6 +67,9 @@ class Cluster:
         """From every host's journal."""
         lines = [line for path in self.host.run_dir.glob("events/*") for line in path.read_text().splitlines()]
         return [event for event in map(json.loads, lines) if event["event"] == kind]
+
+    def _place_file(self, run):
+        return self.host.folder / f"place-{run.process.pid}"
 
 
 def failures_told_by(run):
