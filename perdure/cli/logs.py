@@ -5,7 +5,8 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from perdure.cli.operated_run import OperatedRun, parser_for, whole_number
+from perdure.cli.operated_run import OperatedRun, parser_for
+from perdure.cli.own_flags import whole_number
 from perdure.errors import UsageError
 from perdure.run import output_files
 from perdure.run.output_files import Segment
@@ -15,8 +16,8 @@ _FOLLOW_INTERVAL = 0.25
 
 def main(words: Sequence[str]) -> int:
     parser = parser_for("logs", "Show what the ranks have printed, oldest generation first.", waits=False)
-    parser.add_argument("--rank", type=whole_number, action="append", metavar="R", help="only this; may be repeated")
-    parser.add_argument("--generation", type=whole_number, metavar="G", help="only this start of the workers")
+    parser.add_argument("--rank", type=whole_number(), action="append", metavar="R", help="only this; may be repeated")
+    parser.add_argument("--generation", type=whole_number(), metavar="G", help="only this start of the workers")
     parser.add_argument("-f", "--follow", action="store_true", help="go on showing new output until the run ends")
     arguments = parser.parse_args(words)
     run = OperatedRun(arguments.run)

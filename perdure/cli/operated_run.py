@@ -1,6 +1,5 @@
 """What the commands that act on a run share: finding the run, asking its daemons, and locking one that has ended."""
 
-import argparse
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -36,12 +35,6 @@ def parser_for(command: str, description: str, *, waits: bool = True) -> Command
         meaning = "how long to wait for it to be done (default: %(default)g)"
         parser.add_argument("--timeout", type=explained(_timeout), default=_TIMEOUT, metavar="SECONDS", help=meaning)
     return parser
-
-
-def whole_number(text: str) -> int:
-    if not text.isdecimal() or len(text) > 9:
-        raise argparse.ArgumentTypeError(f"{text!r:.100} is not a whole number of up to nine digits")
-    return int(text)
 
 
 def say(text: str) -> int:

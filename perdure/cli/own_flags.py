@@ -40,12 +40,12 @@ def add_to(parser: argparse.ArgumentParser) -> set[str]:
     add(
         "max-restarts",
         "the most restarts in all (default: no limit, but give up after three failures in a row without progress)",
-        _whole_number(),
+        whole_number(),
     )
     add(
         "shutdown-timeout",
         "how long a stop may take, its checkpoint included (default: 30 s to finish the step, 600 s to write)",
-        _whole_number(),
+        whole_number(),
         default=os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT"),
         metavar="SECONDS",
     )
@@ -56,7 +56,7 @@ def add_to(parser: argparse.ArgumentParser) -> set[str]:
     add(
         "nnodes-multiple",
         "use only a multiple of N hosts, such as whole pipelines; the rest are spares (default: 1)",
-        _whole_number(least=1),
+        whole_number(least=1),
         default=1,
         metavar="N",
     )
@@ -129,7 +129,7 @@ def add_to(parser: argparse.ArgumentParser) -> set[str]:
     add(
         "exclude-after",
         "exclude a host that causes N failures in a row, if a spare or --nnodes allows it (default: 3; 0 for never)",
-        _whole_number(),
+        whole_number(),
         default=PATIENCE,
         metavar="N",
     )
@@ -153,7 +153,7 @@ def add_to(parser: argparse.ArgumentParser) -> set[str]:
 
     group = parser.add_argument_group("monitoring")
     add("http-host", "the address on which status and metrics are served (default: loopback)", default="127.0.0.1")
-    add("http-port", f"their port (default: {DEFAULT_PORT}, or a free one if that is busy)", _whole_number(most=65535))
+    add("http-port", f"their port (default: {DEFAULT_PORT}, or a free one if that is busy)", whole_number(most=65535))
     add(
         "notify",
         "where to tell of failures and of the run's end: an http(s) URL for JSON, or one of Apprise's; may be repeated",
@@ -164,10 +164,10 @@ def add_to(parser: argparse.ArgumentParser) -> set[str]:
     return added
 
 
-def _whole_number(least: int = 0, most: int = 2**31 - 1) -> Callable[[str], int]:
+def whole_number(least: int = 0, most: int = 2**31 - 1) -> Callable[[str], int]:
     def convert(text: str) -> int:
         if not text.isdecimal() or len(text) > 10 or not least <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")
+            raise argparse.ArgumentTypeError(f"{text!r:.100} is not a whole number from {least} to {most}")
         return int(text)
 
     return convert

@@ -15,7 +15,8 @@ import msgspec
 
 from perdure.cli import status_text
 from perdure.cli.default_run_dir import ROOT
-from perdure.cli.operated_run import OperatedRun, runs_in, say, whole_number
+from perdure.cli.operated_run import OperatedRun, runs_in, say
+from perdure.cli.own_flags import whole_number
 from perdure.errors import CommandFailed, CommandParser, UsageError, ignoring
 from perdure.events import printable
 from perdure.ipc.variables import DEFAULT_PORT
@@ -24,7 +25,7 @@ from perdure.monitoring.recorded import Recorded
 from perdure.monitoring.run_files import Files, RunFiles
 from perdure.monitoring.terminal import inert
 from perdure.run import commands
-from perdure.run.directory import read_record
+from perdure.run.directory import JOURNAL_FILE, read_record
 
 _LOCAL_DAEMON = f"http://127.0.0.1:{DEFAULT_PORT}"
 _TIMEOUT = 10.0
@@ -40,7 +41,7 @@ def main(words: Sequence[str]) -> int:
     output.add_argument("--json", action="store_true", help="print the JSON of the /status route")
     output.add_argument("--web", action="store_true", help="serve the status page of a run directory, until Ctrl-C")
     parser.add_argument("--http-host", default="127.0.0.1", help="the address for --web (default: loopback)")
-    parser.add_argument("--http-port", type=whole_number, default=0, help="its port (default: a free one)")
+    parser.add_argument("--http-port", type=whole_number(most=65535), default=0, help="its port (default: a free one)")
     arguments = parser.parse_args(words)
     if arguments.web:
         return _serve(arguments.run, arguments.http_host, arguments.http_port)
@@ -87,7 +88,7 @@ def _look_at(where: str) -> tuple[Any, list[str]]:
             raise UsageError(f"what answers at {where} is not a daemon of perdure's") from None
     path = Path(where).expanduser()
     with ignoring(OSError):  # reading the journal gives the reason
-        if not (path / "events.jsonl").exists() and (runs := runs_in(path)):
+        if not (path / JOURNAL_FILE).exists() and (runs := runs_in(path)):
             statuses = {printable(str(run)): _in_brief(run) for run in runs}
             statuses = dict(sorted(statuses.items(), key=lambda entry: entry[1]["time"], reverse=True))
             return statuses, list(status_text.table(statuses))

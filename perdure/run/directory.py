@@ -21,6 +21,7 @@ from perdure.run.lock import JobLock
 _log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+JOURNAL_FILE = "events.jsonl"
 
 _MAX_RECORD_SIZE = 1 << 24
 
@@ -146,7 +147,7 @@ class RunDir:
 
     def journal(self, host_id: str | None) -> Path:
         """The event file of the run, or of one host. Each has one writer at a time, as NFS mixes up appends."""
-        return self.path / "events" / f"{host_id}.jsonl" if host_id else self.path / "events.jsonl"
+        return self.path / "events" / f"{host_id}.jsonl" if host_id else self.path / JOURNAL_FILE
 
     def _start_over(self, start_over: Callable[[str], None], guard: AbstractContextManager[bool]) -> None:
         with guard as allowed:
@@ -198,7 +199,7 @@ class RunDir:
         aside = self.path / "replaced" / label
         old = [entry for entry in self.path.iterdir() if entry.name not in ("lock", "replaced")]
         if Path.cwd().is_relative_to(self.path.resolve()):  # the script and its data live here too
-            ours: tuple[str, ...] = ("run.json", "checkpoints", "events.jsonl", "events", "logs", "launches")
+            ours: tuple[str, ...] = ("run.json", "checkpoints", JOURNAL_FILE, "events", "logs", "launches")
             ours += ("metrics.jsonl", "tensorboard", "wandb", "stacks", ".claims")
             ours += ("daemons", "excluded", "rollbacks")
             old = [entry for entry in old if entry.name in ours]
