@@ -15,7 +15,7 @@ from perdure import events
 from perdure.errors import UsageError, ignoring
 from perdure.events import printable
 from perdure.monitoring import journal
-from perdure.run.directory import read_record
+from perdure.run.directory import JOURNAL_FILE, read_record
 from perdure.run.launch import Launch
 
 _log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def _gave_up_with_state(path: Path) -> bool:
     """Whether the run has trained under perdure, and not since it gave up. Another host may be starting it."""
     gave_up = uses_perdure = trained = False
     with ignoring(OSError):
-        for event in journal.read(path / "events.jsonl"):
+        for event in journal.read(path / JOURNAL_FILE):
             match event:
                 case events.RunEnded("gave up"):
                     gave_up = True

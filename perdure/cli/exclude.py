@@ -7,6 +7,7 @@ from perdure.cli.operated_run import OperatedRun, parser_for, say
 from perdure.errors import UsageError, did_you_mean, ignoring
 from perdure.monitoring import journal
 from perdure.run import commands
+from perdure.run.directory import JOURNAL_FILE
 
 
 def main(words: Sequence[str]) -> int:
@@ -35,6 +36,6 @@ def main(words: Sequence[str]) -> int:
 def _known_hosts(run: OperatedRun) -> set[str]:
     known = {name for daemon in run.daemons for name in (daemon.host, daemon.label)}
     with ignoring(FileNotFoundError):
-        for event in journal.read(run.path / "events.jsonl"):
+        for event in journal.read(run.path / JOURNAL_FILE):
             known.update(seat.name for seat in (event.seats if isinstance(event, events.Seated) else ()))
     return known

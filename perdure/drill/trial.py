@@ -16,6 +16,7 @@ from perdure.daemon.workers.processes import die_with_parent
 from perdure.ipc.traces import Request, Trace
 from perdure.ipc.variables import TRACE_VARIABLE
 from perdure.monitoring import journal
+from perdure.run.directory import JOURNAL_FILE
 
 _SHOWN_LINES = 40
 
@@ -63,7 +64,7 @@ class Trial:
         return code
 
     def journal(self) -> Iterator[events.Event]:
-        return journal.read(self.folder / "run" / "events.jsonl")
+        return journal.read(self.folder / "run" / JOURNAL_FILE)
 
     def generation_starts(self) -> dict[int, float]:
         return {each.generation: each.time for each in self.journal() if isinstance(each, events.GenerationStarted)}

@@ -11,6 +11,7 @@ from perdure.monitoring.history import RunHistory
 from perdure.monitoring.progress import Progress
 from perdure.monitoring.run_files import Files
 from perdure.monitoring.status import HostStatus, status_of
+from perdure.run.directory import JOURNAL_FILE
 from perdure.run.lock import is_locked
 
 
@@ -20,7 +21,7 @@ class Recorded:
     def __init__(self, run_dir: Path) -> None:
         self.progress, self.history = progress, history = Progress(), RunHistory()
         self.time, self._host = 0.0, ""
-        path = run_dir / "events.jsonl"
+        path = run_dir / JOURNAL_FILE
         try:
             if not path.exists():  # a host with a run directory of its own has only its own journal, unless it led
                 path = max(run_dir.glob("events/*.jsonl"), default=path)

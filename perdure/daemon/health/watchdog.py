@@ -96,7 +96,7 @@ class Watchdog:
         return Hang(self.alarm, [report for report, _ in seen])
 
     def _living(self) -> list[Worker]:
-        return [worker for worker in self._workers if worker.pid and worker.exit_code is None]
+        return [worker for worker in self._workers if worker.is_running]
 
     def _note_activity(self) -> None:
         living = self._living()

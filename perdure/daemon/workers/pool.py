@@ -89,7 +89,7 @@ class WorkerPool:
     @property
     def training(self) -> list[Worker]:
         """The living workers that have a rank."""
-        return [worker for worker in self._workers.values() if worker.pid and worker.exit_code is None]
+        return [worker for worker in self._workers.values() if worker.is_running]
 
     @property
     def standby_count(self) -> int:

@@ -86,6 +86,10 @@ class Worker:
         return Ending(self.rank, self._ended_at, self.exit_code, self.crash) if self._ended_at else None
 
     @property
+    def is_running(self) -> bool:
+        return self.pid is not None and self.exit_code is None
+
+    @property
     def uses_perdure(self) -> bool:
         """Whether the script has called `perdure.init`."""
         return self._engine is not None
