@@ -74,6 +74,7 @@ def trial(kind: type[Contender], period: float, **variables: str) -> Trial:
             time.sleep(max(3 if "SET_UP" in variables else 1, kills[-1] + period - time.monotonic()))
         ended = time.monotonic()
         job.catch_up()
+        job.await_step(job.steps[-1].number + 1)  # the last is not counted, and may be the one that a kill delayed
         return Trial(kills, ended, recoveries, job.steps)
 
 
@@ -117,7 +118,8 @@ def carrying_on(launches: int) -> None:
             ratios.append(after[first].seconds / statistics.median(each.seconds for each in after[first + 1 : joined]))
         redone += sum(count - 1 for count in Counter(step.number for step in ours.steps if step.rank == 0).values())
         for name, one, samples in (("perdure", ours, batch), ("torchft", theirs, batch // RANKS)):
-            counted = [step for step in one.steps if step.time > one.kills[0] and (name == "torchft" or not step.rank)]
+            timed = [step for step in one.steps if one.kills[0] < step.time <= one.ended]
+            counted = [step for step in timed if name == "torchft" or not step.rank]
             rates[name].append(samples * len(counted) / (one.ended - one.kills[0]))
     print(f"\nExact mode in place, transformer, {SET_UP} s set-up, a kill every {2 * SET_UP} s: {redone} steps redone")
     spread = f"{min(ratios):.2f} to {max(ratios):.2f}, n={len(ratios)}"
