@@ -38,6 +38,7 @@ def test_no_state_is_lost_when_memory_is_short(limits):
 
 
 @pytest.mark.soak
+@pytest.mark.timeout(900)  # it takes two minutes of a core, which other tests share
 def test_no_order_of_many_more_events_loses_state():
     simulate(range(SEEDS, 30 * SEEDS))
     simulate(range(SEEDS, 10 * SEEDS), multiple=2)
