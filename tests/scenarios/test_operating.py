@@ -177,6 +177,7 @@ def test_a_command_that_comes_during_a_recovery_is_carried_out(cluster, host, co
     assert host.status()["state"] == "recovering"
     assert re.search(r'tally.py", line \d+ in <module>', host.command("stacks", "run"))
     host.launch(*PERDURE, "logs", "run", "--rank=1", "--follow").wait_for_output("was killed by SIGKILL")
+    assert "was killed by SIGKILL" in host.command("logs", "run", "--rank=1")
     if command.startswith(("save", "rollback")):
         assert "not done in 1 s, and the job is recovering" in host.command(*command.split(), "--timeout=1", code=1)
         assert list(host.run_dir.glob("checkpoints/.lineage/pinned-*")) == []
