@@ -45,10 +45,11 @@ def main() -> None:
     parser.add_argument("--members", type=int, nargs="+", default=[16, 64, 256, 512])
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     print("\nRequests to etcd to form a group")
-    for count in parser.parse_args().members:
-        with tempfile.TemporaryDirectory() as folder, Etcd(Path(folder)) as etcd:
-            requests, seconds = asyncio.run(form(etcd, count))
-        print(f"  {count:4} members {requests:6} requests  {requests / count:5.2f} each  in {seconds:.1f} s")
+    with asyncio.Runner() as runner:  # one loop for all, since gRPC still calls into it after its channels have closed
+        for count in parser.parse_args().members:
+            with tempfile.TemporaryDirectory() as folder, Etcd(Path(folder)) as etcd:
+                requests, seconds = runner.run(form(etcd, count))
+            print(f"  {count:4} members {requests:6} requests  {requests / count:5.2f} each  in {seconds:.1f} s")
 
 
 if __name__ == "__main__":
