@@ -16,7 +16,7 @@ from perdure.state.checkpoints import locations
 from perdure.state.restore import flat_view
 from perdure.state.snapshots.records import Start
 from tests.support import readers
-from tests.support.launch import PERDURE, TESTS, TORCHRUN
+from tests.support.launch import PERDURE, TESTS
 
 NAMES = ["segmentation", "multi_optimizer", "sequence_regression", "lightning_hydra", "video_language"]
 
@@ -132,7 +132,7 @@ def test_the_diff_in_the_manual_is_short_changes_no_result_and_survives_a_kill(h
     assert sum(line.startswith(("+", "-")) for line in lines) <= 10
     for name, other in (("before.py", "+"), ("after.py", "-")):
         host.write(name, "\n".join(line[1:] for line in lines if not line.startswith(other)))
-    host.launch(*TORCHRUN, "--standalone", "--nproc-per-node=2", "before.py").finish()
+    host.run_unported("before.py")
     before = (host.folder / "weights.pt").read_bytes()
     (host.folder / "weights.pt").unlink()
     assert "resumed at step 11" in host.run("after.py", ranks=2, faults=[Fault("after step", 11, 1)]).output

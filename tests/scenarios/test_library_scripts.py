@@ -5,7 +5,7 @@ import re
 import pytest
 
 from perdure.faults import Fault
-from tests.support.launch import PERDURE, TESTS, TORCHRUN
+from tests.support.launch import PERDURE, TESTS
 
 EXAMPLE = TESTS.parent / "examples/accelerate_loop/train.py"
 
@@ -58,7 +58,7 @@ def unported(text):
 def test_kills_change_nothing_of_the_unported_scripts_result(host, name):
     host.write("before.py", unported(SCRIPTS[name]))
     host.write("after.py", SCRIPTS[name])
-    before = host.launch(*TORCHRUN, "--standalone", "--nproc-per-node=2", "before.py").finish().output
+    before = host.run_unported("before.py").output
     # An epoch has 23 steps. These are inside an accumulation, after an epoch's last step, and in mid-epoch.
     faults = [Fault("after step", 6, 1), Fault("after step", 22, 0), Fault("before step", 54, 1)]
     after = host.run("after.py", ranks=2, faults=faults).output

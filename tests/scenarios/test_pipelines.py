@@ -4,7 +4,7 @@ import pytest
 from safetensors.torch import load_file
 
 from perdure.faults import Fault
-from tests.support.launch import IMPORTS, PERDURE, SCRIPTS, TESTS, TORCHRUN
+from tests.support.launch import IMPORTS, PERDURE, SCRIPTS, TESTS
 
 SCRIPT = SCRIPTS / "pipeline.py"
 EXAMPLE = TESTS.parent / "examples" / "pipeline" / "train.py"
@@ -13,9 +13,7 @@ EXAMPLE = TESTS.parent / "examples" / "pipeline" / "train.py"
 @pytest.mark.soak
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_a_killed_pipeline_ends_as_the_unported_script_does_under_torchrun(host, ranks):
-    host.launch(
-        *TORCHRUN, "--standalone", f"--nproc-per-node={ranks}", SCRIPT, env=IMPORTS | {"UNPORTED": "1"}
-    ).finish()
+    host.run_unported(SCRIPT, ranks=ranks, env=IMPORTS | {"UNPORTED": "1"})
     clean = host.digests()
     for path in host.folder.glob("digest-*"):
         path.unlink()

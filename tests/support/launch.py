@@ -157,6 +157,11 @@ class Host:
     def run(self, *words, code=0, **options):
         return self.start(*words, **options).finish(code)
 
+    def run_unported(self, script, *arguments, ranks=2, **options):
+        """Under torchrun, for a result to compare with."""
+        flags = ["--standalone", f"--nproc-per-node={ranks}"]
+        return self.launch(*TORCHRUN, *flags, SCRIPTS / "without_shutdown.py", script, *arguments, **options).finish()
+
     def command(self, *words, code=0, **options):
         """The output of a command such as `perdure save`."""
         return self.launch(*PERDURE, *words, **options).finish(code).output

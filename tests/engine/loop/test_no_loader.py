@@ -9,7 +9,7 @@ from tqdm import tqdm
 from perdure.errors import UsageError
 from perdure.faults import Fault
 from tests.support.forked import point
-from tests.support.launch import IMPORTS, PERDURE, TORCHRUN
+from tests.support.launch import IMPORTS, PERDURE
 from tests.support.own_batches import prefetching, rollouts, unported
 
 FORMS = {
@@ -127,7 +127,7 @@ def test_ranks_killed_under_the_daemon_end_with_the_unported_scripts_bits(host, 
     path = host.write("train.py", SCRIPT)
     kills = [Fault("before step", 1), Fault("before step", 2, rank=1), Fault("micro-step 0", 5)]
     assert "after 3 restarts" in host.run(path, script, "ported", ranks=2, env=IMPORTS, faults=kills).output
-    host.launch(*TORCHRUN, "--standalone", "--nproc-per-node=2", path, script, "unported", env=IMPORTS).finish()
+    host.run_unported(path, script, "unported", env=IMPORTS)
     for rank in range(2):
         assert (host.folder / f"ported-{rank}").read_text() == (host.folder / f"unported-{rank}").read_text()
 
