@@ -28,7 +28,7 @@ def measure(model: str, ranks: int, each: int, steps: int, **variables: str) -> 
                 with suppress(psutil.TimeoutExpired):
                     launcher.wait(TURN)
         if any(launcher.returncode for launcher in launchers):
-            raise RuntimeError("".join((job.folder / "output").read_text() for job in (plain, exact)))
+            raise RuntimeError("".join(job.output for job in (plain, exact)))
         return [json.loads((job.folder / "result").read_text()) for job in (plain, exact)]
 
 

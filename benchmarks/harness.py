@@ -45,6 +45,11 @@ class Arena:
         self._file = (folder / "steps").open("a+")
         self._looked_at = 0
 
+    @property
+    def output(self) -> str:
+        """The end of what its launchers have printed."""
+        return (self.folder / "output").read_text()[-5000:]
+
     def launch(self, command: Sequence[str | Path], **variables: str) -> psutil.Popen:
         with (self.folder / "output").open("a") as output:
             environment = os.environ | ENVIRONMENT | variables
@@ -89,7 +94,7 @@ class Arena:
 
     def _look_again(self, deadline: float) -> None:
         if time.monotonic() > deadline:
-            raise TimeoutError(f"no step was made:\n{(self.folder / 'output').read_text()[-5000:]}")
+            raise TimeoutError(f"no step was made:\n{self.output}")
         time.sleep(0.05)  # the times are the workers' own, so this does not blur them
         self.catch_up()
 

@@ -11,7 +11,7 @@ MB = 10**6
 def run(job: Arena, kind: str, size: int, steps: int, *flags: str) -> list[dict[str, float]]:
     command = [*PERDURE, "--nproc-per-node=2", *flags, JOBS / "shares.py", kind, str(size), str(steps)]
     if job.launch(command).wait(10 * PATIENCE):
-        raise RuntimeError((job.folder / "output").read_text())
+        raise RuntimeError(job.output)
     return [json.loads((job.folder / f"results-{rank}").read_text()) for rank in range(2)]
 
 

@@ -22,7 +22,7 @@ def measure(parameters: int, elements: int) -> dict[str, float]:
             [*PERDURE, "--max-restarts=3", JOBS / "copies.py", str(parameters), str(elements)], OMP_NUM_THREADS="1"
         )
         if launcher.wait(10 * PATIENCE):
-            raise RuntimeError((job.folder / "output").read_text())
+            raise RuntimeError(job.output)
         samples = json.loads((job.folder / "samples").read_text())
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
 

@@ -6,11 +6,14 @@ import statistics
 import time
 from itertools import cycle
 
-from benchmarks.harness import JOBS, PERDURE, TORCHRUN, Arena, arena, tree
+import psutil
+
+from benchmarks.harness import JOBS, PERDURE, TORCHRUN, Arena, arena, signal_tree, tree
 
 RANKS = 2
 WARM_UP = 3  # steps, in which the slots are first filled
 TURN = 0.1  # seconds. A shared machine's speed drifts from one step to the next by more than the two jobs differ.
+REPORT_TIME = 5  # seconds for a launcher to say why one of its processes ended
 # By default malloc hands some memory back at each step. How much is luck, and faulting it in again costs up to 3%.
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 _RANKS = f"--nproc-per-node={RANKS}"
@@ -45,23 +48,35 @@ class Runner:
         return sum(max(0, min(ended, later[-1]) - max(began, first)) for began, ended in self._turns) / len(later)
 
     def _signal(self, number: int) -> None:
-        for process in self._processes:
-            process.send_signal(number)
+        try:
+            for process in self._processes:
+                process.send_signal(number)
+        except psutil.NoSuchProcess as error:
+            signal_tree(self._processes[0], signal.SIGCONT)
+            time.sleep(REPORT_TIME)
+            raise RuntimeError(f"process {error.pid} has ended:\n{self._job.output}") from None
 
 
-def compare(baseline: str, name: str, batch: int, seconds: float) -> tuple[float, float]:
-    """The baseline's step, and the share that `name` adds to it."""
+def mean_steps(names: list[str], batch: int, seconds: float) -> list[float]:
+    """Of two jobs, which are launched in the order given."""
     with arena() as first, arena() as second:
-        bare, other = runners = Runner(first, baseline, batch), Runner(second, name, batch)
+        runners = [Runner(job, name, batch) for job, name in zip((first, second), names, strict=True)]
         deadline, turns = time.monotonic() + seconds, cycle(runners)
         while time.monotonic() < deadline:
             next(turns).take_turn()
-        return bare.mean_step(), other.mean_step() / bare.mean_step() - 1
+        return [runner.mean_step() for runner in runners]
+
+
+def compare(baseline: str, name: str, batch: int, seconds: float, launch: int) -> tuple[float, float]:
+    """The baseline's step, and the share that `name` adds to it."""
+    order = -1 if launch % 2 else 1  # the job that is launched second can be 1% faster
+    bare, other = mean_steps([baseline, name][::order], batch, seconds)[::order]
+    return bare, other / bare - 1
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--launches", type=int, default=5)
+    parser.add_argument("--launches", type=int, default=4, help="of each job, which is first in every other one")
     parser.add_argument("--seconds", type=float, default=40)
     parser.add_argument("--batches", type=int, nargs="+", default=[16, 64], help="sequences of 64 tokens in a step")
     parser.add_argument("--against", choices=list(COMMANDS), default="perdure", help="bare DDP again shows the noise")
@@ -69,7 +84,7 @@ def main() -> None:
     options = parser.parse_args()
     print(f"\nWhat {options.against} adds to a transformer's step on {RANKS} ranks, under {options.baseline}")
     for batch in options.batches:
-        pairs = [compare(options.baseline, options.against, batch, options.seconds) for _ in range(options.launches)]
+        pairs = [compare(options.baseline, options.against, batch, options.seconds, n) for n in range(options.launches)]
         steps, added = zip(*pairs, strict=True)
         spread = f"{min(added):+.1%} to {max(added):+.1%}, n={len(added)}"
         print(f"  a batch of {batch}, {statistics.median(steps):.2f} s: {statistics.median(added):+.1%}  ({spread})")
