@@ -28,6 +28,7 @@ IMPORTS = {"PYTHONPATH": str(TESTS.parent)}  # for a script that uses `tests.sup
 PERDURE = [sys.executable, "-P", "-m", "perdure"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 PATIENCE = 120
+NOT_INHERITED = {"OMP_NUM_THREADS", "TORCHINDUCTOR_CACHE_DIR"}  # importing torch's compiler sets the second
 
 
 def unavailable(reason):
@@ -145,7 +146,7 @@ class Host:
         self._runs = []
 
     def launch(self, *command, faults=(), env=None, **streams):
-        inherited = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+        inherited = {name: value for name, value in os.environ.items() if name not in NOT_INHERITED}
         ours = planting(faults, self.folder) | {"CUDA_VISIBLE_DEVICES": ""}
         self._runs.append(Run(self.folder, command, inherited | ours | (env or {}), **streams))
         return self._runs[-1]
