@@ -24,7 +24,7 @@ def main() -> None:
             seconds + PATIENCE
         )
         events = [json.loads(line) for line in (job.folder / "run" / "events.jsonl").read_text().splitlines()]
-        output = (job.folder / "output").read_text()
+        output = job.output
     counts, steps = Counter(event["event"] for event in events), max(event.get("step") or 0 for event in events)
     alarms = sum(counts[kind] for kind in ALARMS)
     print(

@@ -47,8 +47,7 @@ class Arena:
 
     @property
     def output(self) -> str:
-        """The end of what its launchers have printed."""
-        return (self.folder / "output").read_text()[-5000:]
+        return (self.folder / "output").read_text()
 
     def launch(self, command: Sequence[str | Path], **variables: str) -> psutil.Popen:
         with (self.folder / "output").open("a") as output:
@@ -94,7 +93,7 @@ class Arena:
 
     def _look_again(self, deadline: float) -> None:
         if time.monotonic() > deadline:
-            raise TimeoutError(f"no step was made:\n{self.output}")
+            raise TimeoutError(f"no step was made:\n{self.output[-5000:]}")
         time.sleep(0.05)  # the times are the workers' own, so this does not blur them
         self.catch_up()
 
